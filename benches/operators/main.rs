@@ -1,0 +1,111 @@
+//! Times each operator beside the same thing written with tch's built-ins, and prints a Markdown table.
+//! `docs/performance.md` describes the method.
+
+mod cases;
+#[path = "../../tests/suite/reference.rs"]
+mod reference;
+mod timing;
+
+use anyhow::{Result, ensure};
+use cases::{Case, Contender};
+use clap::Parser;
+use tch::{Device, Kind, Tensor};
+use tch_ops::autograd::{Retain, grad};
+use tch_ops::cuda::{Stream, Tf32};
+use timing::{Ceilings, Measured, measure};
+
+#[derive(Parser)]
+struct Options {
+    /// Run the cases whose name contains one of these [default: all]
+    names: Vec<String>,
+    /// Run the CPU's cases even if there is a GPU
+    #[arg(long)]
+    cpu: bool,
+    /// Passed by cargo
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn relative_error(ours: &[Tensor], theirs: &[Tensor]) -> f64 {
+    let error = |(a, b): (&Tensor, &Tensor)| {
+        let (a, b) = (a.detach().to_kind(Kind::Float), b.detach().to_kind(Kind::Float));
+        (a - &b).norm().double_value(&[]) / b.norm().double_value(&[]).max(1e-20)
+    };
+    ours.iter().zip(theirs).map(error).max_by(f64::total_cmp).unwrap_or(0.0)
+}
+
+fn run(case: &Case, device: Device, ceilings: &Ceilings) -> Result<()> {
+    tch::manual_seed(0);
+    let inputs = (case.inputs)(device);
+    let incoming = (case.ours)(&inputs).randn_like();
+    let bytes = |tensor: &Tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as f64;
+    let (read, written) = (inputs.iter().map(bytes).sum::<f64>(), bytes(&incoming));
+    let forward = |contender: &Contender| Ok(vec![contender(&inputs)]);
+    let train = |contender: &Contender| {
+        let leaves: Vec<_> = inputs.iter().map(|input| input.detach().set_requires_grad(true)).collect();
+        Ok(grad(&[contender(&leaves)], &[&incoming], &leaves, Retain::Nothing)?
+            .into_iter()
+            .flatten()
+            .collect())
+    };
+    let train_bytes = (if case.rereads { 3.0 } else { 2.0 }) * read + 2.0 * written;
+    type Step<'a> = &'a dyn Fn(&Contender) -> tch_ops::Result<Vec<Tensor>>;
+    let modes: [(_, Step, _, _); 2] =
+        [("forward", &forward, read + written, 1.0), ("train", &train, train_bytes, 3.0)];
+    for (mode, step, moved, passes) in modes {
+        let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
+            measure(device, || step(&case.builtin))?;
+        let Measured { seconds: ours, peak_bytes: our_peak, results } = measure(device, || step(&case.ours))?;
+        let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind());
+        let megabytes =
+            |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
+        println!(
+            "| {} | {mode} | {:.0} | {:.0} | {:.1}x | {:.0}% | {} | {} | {:.0e} |",
+            case.name,
+            theirs * 1e6,
+            ours * 1e6,
+            theirs / ours,
+            100.0 * floor / ours,
+            megabytes(their_peak),
+            megabytes(our_peak),
+            relative_error(&results, &expected),
+        );
+    }
+    Ok(())
+}
+
+/// The host's cost of one call, which is all that matters for a tiny tensor.
+fn tiny_calls(device: Device) {
+    let ones = |shape: &[i64]| Tensor::ones(shape, (Kind::Float, device));
+    let (x, weight) = (ones(&[1, 1, 4, 4]), ones(&[1, 1, 3, 3]));
+    let calls: [(&str, &dyn Fn() -> Tensor); _] =
+        [("tch's relu", &|| x.relu()), ("msd_conv", &|| tch_ops::msd_conv(&x, &weight, None, 1, true))];
+    let seconds = timing::per_call(device, &calls.map(|(_, call)| call));
+    println!("\n| Call on a 1x1x4x4 tensor | µs | Against relu |\n|---|--:|--:|");
+    for ((name, _), time) in calls.iter().zip(&seconds) {
+        println!("| {name} | {:.2} | {:.2}x |", time * 1e6, time / seconds[0]);
+    }
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let chosen =
+        |name: &str| options.names.is_empty() || options.names.iter().any(|part| name.contains(part));
+    let device =
+        if options.cpu || Stream::current(Device::Cuda(0)).is_err() { Device::Cpu } else { Device::Cuda(0) };
+    let cases: Vec<_> = cases::for_device(device).into_iter().filter(|case| chosen(&case.name)).collect();
+    ensure!(!cases.is_empty() || chosen("tiny calls"), "no case on {device:?} has such a name");
+    if device.is_cuda() {
+        tch::Cuda::cudnn_set_benchmark(true);
+        Tf32::OFF.set()?;
+    }
+    let ceilings = Ceilings::measure(device)?;
+    println!("{device:?}: {ceilings}\n");
+    println!("| Case | Mode | tch µs | Ours µs | Ratio | Of floor | tch MB | Ours MB | Error |");
+    println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
+    cases.iter().try_for_each(|case| run(case, device, &ceilings))?;
+    if chosen("tiny calls") {
+        tiny_calls(device);
+    }
+    Ok(())
+}

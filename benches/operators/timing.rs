@@ -1,0 +1,108 @@
+//! Clocks, and the hardware's limits.
+
+use std::fmt;
+use std::time::Instant;
+
+use tch::{Device, Kind, Tensor};
+use tch_ops::Result;
+use tch_ops::cuda::{Event, Graph, Stream, empty_cache, memory_stats, reset_peak_memory};
+
+pub struct Measured<T> {
+    pub seconds: f64,
+    /// Beyond what was allocated before. Only the GPU's allocator counts.
+    pub peak_bytes: Option<u64>,
+    pub results: T,
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}
+
+fn repeat(budget_seconds: f64, mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut times = vec![];
+    while times.len() < 3 || (times.len() < 25 && times.iter().sum::<f64>() < budget_seconds) {
+        times.push(time()?);
+    }
+    Ok(median(times))
+}
+
+/// On a GPU the step is replayed as a graph, from an emptied L2.
+pub fn measure<T>(device: Device, step: impl Fn() -> Result<T>) -> Result<Measured<T>> {
+    let results = step()?;
+    if !device.is_cuda() {
+        let seconds = repeat(2.0, || {
+            let start = Instant::now();
+            step().map(|_| start.elapsed().as_secs_f64())
+        })?;
+        return Ok(Measured { seconds, peak_bytes: None, results });
+    }
+    reset_peak_memory(device)?;
+    let before = memory_stats(device)?.allocated;
+    step()?;
+    let peak_bytes = Some(memory_stats(device)?.peak_allocated - before);
+    empty_cache()?;
+    let ((mut graph, _kept), stream) = (Graph::capture(device, &step)?, Stream::current(device)?);
+    let larger_than_l2 = Tensor::zeros([1 << 26], (Kind::Float, device));
+    let seconds = repeat(0.2, || {
+        drop(larger_than_l2.sum(None));
+        let start = Event::record_timed(stream)?;
+        graph.replay()?;
+        Ok(Event::record_timed(stream)?.elapsed_since(&start)?.as_secs_f64())
+    })?;
+    Ok(Measured { seconds, peak_bytes, results })
+}
+
+/// Seconds per call, without a graph. The calls take turns, so that a drifting clock rate hits all alike.
+pub fn per_call(device: Device, calls: &[&dyn Fn() -> Tensor]) -> Vec<f64> {
+    const CALLS: u32 = 2000;
+    let mut times = vec![vec![]; calls.len()];
+    for _ in 0..15 {
+        for (call, times) in calls.iter().zip(&mut times) {
+            let start = Instant::now();
+            (0..CALLS).for_each(|_| drop(call()));
+            if let Device::Cuda(index) = device {
+                tch::Cuda::synchronize(index as i64);
+            }
+            times.push(start.elapsed().as_secs_f64() / f64::from(CALLS));
+        }
+    }
+    times.into_iter().map(median).collect()
+}
+
+/// Measured rates, per second: of a pass over memory, and of libtorch's large matrix products.
+pub struct Ceilings {
+    bytes: f64,
+    f32_flops: f64,
+    half_flops: f64,
+}
+
+impl Ceilings {
+    pub fn measure(device: Device) -> Result<Self> {
+        let (count, side) = if device.is_cuda() { (1 << 29, 8192) } else { (1 << 25, 1024) };
+        let (x, y) =
+            (Tensor::rand([count], (Kind::Float, device)), Tensor::zeros([count], (Kind::Float, device)));
+        let bytes = 8.0 * count as f64 / measure(device, || Ok(x.neg_out(&y)))?.seconds;
+        let flops = |kind| -> Result<f64> {
+            let a = Tensor::randn([side, side], (kind, device));
+            Ok(2.0 * (side as f64).powi(3) / measure(device, || Ok(a.matmul(&a.tr())))?.seconds)
+        };
+        let f32_flops = flops(Kind::Float)?;
+        Ok(Self {
+            bytes,
+            f32_flops,
+            half_flops: if device.is_cuda() { flops(Kind::BFloat16)? } else { f32_flops },
+        })
+    }
+
+    pub fn floor(&self, bytes: f64, flops: f64, kind: Kind) -> f64 {
+        (bytes / self.bytes).max(flops / if kind == Kind::Float { self.f32_flops } else { self.half_flops })
+    }
+}
+
+impl fmt::Display for Ceilings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (bytes, single, half) = (self.bytes / 1e9, self.f32_flops / 1e12, self.half_flops / 1e12);
+        write!(f, "memory {bytes:.0} GB/s, f32 {single:.2} TFLOP/s, bf16 {half:.2} TFLOP/s")
+    }
+}

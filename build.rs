@@ -1,0 +1,114 @@
+//! Compiles the C++ bridge and the CUDA kernels into one static library, and links it.
+
+#[path = "build/compile.rs"]
+mod compile;
+#[path = "build/toolkit.rs"]
+mod toolkit;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use compile::Job;
+use toolkit::Toolkit;
+
+/// An environment variable whose change reruns this script.
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn sources(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut found = vec![];
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            found.extend(sources(&path, extension)?);
+        } else if path.extension().is_some_and(|e| e == extension) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+fn bridge_compiler(torch_lib: &Path, toolkit: Option<&Toolkit>) -> Command {
+    let root = setting("LIBTORCH_INCLUDE").map_or_else(|| torch_lib.join(".."), PathBuf::from);
+    let abi = setting("LIBTORCH_CXX11_ABI").unwrap_or_else(|| "1".into());
+    let compiler = cc::Build::new().cpp(true).pic(true).opt_level(2).debug(false).get_compiler();
+    let mut command = compiler.to_command();
+    command.args(["-std=c++17", "-DGLOG_USE_GLOG_EXPORT", &format!("-D_GLIBCXX_USE_CXX11_ABI={abi}")]);
+    // libtorch's thread pool is GNU OpenMP; clang would bring a second runtime.
+    if compiler.is_like_gnu() {
+        command.arg("-fopenmp");
+    }
+    command.arg("-isystem").arg(root.join("include"));
+    command.arg("-isystem").arg(root.join("include/torch/csrc/api/include"));
+    if torch_lib.join("libtorch_cuda.so").exists() {
+        command.arg("-DTCH_OPS_LIBTORCH_HAS_CUDA");
+    }
+    for folder in toolkit.iter().flat_map(|t| &t.includes) {
+        command.arg("-isystem").arg(folder);
+    }
+    command
+}
+
+/// Cargo puts link folders under `OUT_DIR` on the loader's path, so `cargo run` needs no setting.
+fn search_through_link(out: &Path, name: &str, folder: &Path) -> Result<()> {
+    let link = out.join(name);
+    if fs::read_link(&link).ok().as_deref() != Some(folder) {
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(folder, &link)?;
+    }
+    println!("cargo::rustc-link-search=native={}", link.display());
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    println!("cargo::rustc-check-cfg=cfg(cuda)");
+    println!("cargo::rerun-if-changed=csrc");
+    // Neither rustdoc nor clippy links, so they are spared the native build.
+    if setting("DOCS_RS").is_some() || setting("CLIPPY_ARGS").is_some() {
+        println!("cargo::rustc-cfg=cuda");
+        return Ok(());
+    }
+
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let torch_lib = env::var("DEP_TCH_LIBTORCH_LIB").context("torch-sys found no libtorch; set LIBTORCH")?;
+    let torch_lib = fs::canonicalize(&torch_lib).with_context(|| format!("no libtorch at {torch_lib}"))?;
+    let toolkit = match Toolkit::find(&torch_lib)? {
+        Ok(toolkit) => Some(toolkit),
+        Err(reason) => {
+            println!("cargo::warning=building without CUDA kernels: {reason}");
+            println!("cargo::rustc-env=TCH_OPS_NO_CUDA={reason}");
+            None
+        }
+    };
+
+    let mut jobs = vec![];
+    if let Some(toolkit) = &toolkit {
+        let architectures = toolkit::architecture_flags(setting("TORCH_CUDA_ARCH_LIST").as_deref())?;
+        for source in sources(Path::new("csrc"), "cu")? {
+            let mut command = toolkit.compiler();
+            command.args(&architectures);
+            jobs.push(Job::new(command, &source, &out));
+        }
+    }
+    for source in sources(Path::new("csrc/bridge"), "cpp")? {
+        if toolkit.is_some() || !source.starts_with("csrc/bridge/cuda") {
+            jobs.push(Job::new(bridge_compiler(&torch_lib, toolkit.as_ref()), &source, &out));
+        }
+    }
+    compile::run_stale(&jobs)?;
+    cc::Build::new().cpp(true).objects(jobs.iter().map(|job| &job.object)).try_compile("tch_ops_native")?;
+
+    search_through_link(&out, "torch", &torch_lib)?;
+    if let Some(toolkit) = &toolkit {
+        println!("cargo::rustc-cfg=cuda");
+        search_through_link(&out, "cuda", &toolkit.runtime_folder)?;
+        println!("cargo::rustc-link-lib=dylib:+verbatim={}", toolkit.runtime_name);
+        println!("cargo::rustc-link-lib=c10_cuda");
+    }
+    Ok(())
+}

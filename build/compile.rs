@@ -1,0 +1,65 @@
+//! Runs compiler commands in parallel, skipping those whose object is up to date.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+
+pub struct Job {
+    command: Mutex<Command>,
+    /// The command as text: a changed flag makes the object stale.
+    line: String,
+    pub object: PathBuf,
+}
+
+impl Job {
+    pub fn new(mut command: Command, source: &Path, out: &Path) -> Self {
+        let object = out.join(source.to_string_lossy().replace('/', "-") + ".o");
+        command.args(["-Icsrc", "-MD", "-MF"]).arg(object.with_extension("d"));
+        command.arg("-c").arg(source).arg("-o").arg(&object);
+        let line = format!("{:?} {:?}", command.get_program(), command.get_args().collect::<Vec<_>>());
+        Self { line, command: Mutex::new(command), object }
+    }
+
+    fn is_fresh(&self) -> Option<bool> {
+        let stamp = self.object.with_extension("command");
+        let started = fs::metadata(&stamp).ok()?.modified().ok()?;
+        let rule = fs::read_to_string(self.object.with_extension("d")).ok()?;
+        let inputs = rule.split_once(": ")?.1.replace("\\\n", " ").replace("\\ ", "\0");
+        for input in inputs.split_whitespace() {
+            if fs::metadata(input.replace('\0', " ")).ok()?.modified().ok()? >= started {
+                return Some(false);
+            }
+        }
+        Some(self.object.exists() && fs::read_to_string(stamp).ok()? == self.line)
+    }
+
+    fn run(&self) -> Result<()> {
+        // The stamp is dated before the compiler reads, so an edit made meanwhile is not missed.
+        let [stamp, pending] = ["command", "pending"].map(|e| self.object.with_extension(e));
+        let _ = fs::remove_file(&stamp);
+        fs::write(&pending, &self.line)?;
+        let mut command = self.command.lock().expect("a job runs once");
+        let output = command.output().with_context(|| format!("cannot run {}", self.line))?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{} failed:\n{log}", self.line);
+        fs::write(self.object.with_extension("log"), log.as_bytes())?;
+        for line in log.lines().filter(|line| line.contains("warning")) {
+            println!("cargo::warning={line}");
+        }
+        Ok(fs::rename(pending, stamp)?)
+    }
+}
+
+pub fn run_stale(jobs: &[Job]) -> Result<()> {
+    let queue = Mutex::new(jobs.iter().filter(|job| job.is_fresh() != Some(true)));
+    let next = || queue.lock().expect("no worker panics").next();
+    let workers = env::var("NUM_JOBS").ok().and_then(|n| n.parse().ok()).unwrap_or(1);
+    thread::scope(|scope| {
+        let work = || std::iter::from_fn(next).try_for_each(Job::run);
+        let workers: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().expect("no worker panics"))
+    })
+}

@@ -1,0 +1,218 @@
+// Registers operators that Rust defines, and calls any operator by its handle.
+#include <ATen/autocast_mode.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "bridge/bridge.h"
+
+namespace tch_ops {
+
+enum class Stage : int32_t { Cpu, Cuda, Meta, Autograd };
+
+// Replaces the arguments on the stack with the output tensors, one entry each.
+using Callback = Error (*)(const void* definition, Stage, Stack*);
+
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::OperatorHandle;
+
+c10::ArrayRef<c10::IValue> arguments_of(const OperatorHandle& op, const Stack& stack) {
+  return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+template <class Visit>
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit&& visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+    if (value.isTensorList()) for_each_tensor(value.toListRef(), visit);
+  }
+}
+
+bool is_differentiated(c10::ArrayRef<c10::IValue> arguments) {
+  bool recording = c10::GradMode::is_enabled(), found = false;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    found |= (recording && tensor.requires_grad()) || tensor._fw_grad(0).defined();
+  });
+  return found;
+}
+
+bool returns_list(const c10::FunctionSchema& schema) {
+  return schema.returns().size() == 1 && *schema.returns()[0].type() == *c10::ListType::ofTensors();
+}
+
+struct RustKernel final : c10::OperatorKernel {
+  RustKernel(Callback callback, const void* definition, Stage stage)
+      : callback(callback), definition(definition), stage(stage) {}
+
+  void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    const c10::FunctionSchema& schema = op.schema();
+    auto arguments = arguments_of(op, *stack);
+    c10::OptionalDeviceGuard device;
+    if (stage == Stage::Autograd) {
+      if (!is_differentiated(arguments)) {
+        at::AutoDispatchBelowAutograd below;
+        return op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+      }
+      TORCH_CHECK(!schema.is_mutable(), schema.operator_name(),
+                  ": writes into an argument, so it has no gradient, but an argument requires one");
+    } else if (stage == Stage::Cuda) {
+      for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+        if (tensor.is_cuda() && !device.current_device()) device.reset_device(tensor.device());
+      });
+    }
+
+    // TorchScript's stack holds more than this call's arguments.
+    Stack values = torch::jit::pop(*stack, arguments.size());
+    call_rust([&] { return callback(definition, stage, &values); });
+    if (returns_list(schema)) {
+      c10::List<at::Tensor> list;
+      for (c10::IValue& value : values) list.push_back(std::move(value).toTensor());
+      stack->emplace_back(std::move(list));
+    } else {
+      TORCH_CHECK(values.size() == schema.returns().size(), schema.operator_name(), ": the schema has ",
+                  schema.returns().size(), " outputs, but the operator gave ", values.size());
+      std::move(values.begin(), values.end(), std::back_inserter(*stack));
+    }
+  }
+
+  Callback callback;
+  const void* definition;
+  Stage stage;
+};
+
+template <c10::DeviceType Device>
+void cast_to_low_type(const OperatorHandle& op, Stack* stack) {
+  c10::impl::ExcludeDispatchKeyGuard no_autocast(
+      at::autocast::get_autocast_dispatch_key_from_device_type(Device));
+  at::ScalarType low = at::autocast::get_autocast_dtype(Device);
+  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
+    if (value->isTensor()) {
+      *value = at::autocast::cached_cast(low, value->toTensor(), Device);
+    } else if (value->isTensorList()) {
+      std::vector<at::Tensor> tensors = value->toTensorVector();
+      for (at::Tensor& tensor : tensors) tensor = at::autocast::cached_cast(low, tensor, Device);
+      *value = tensors;
+    }
+  }
+  op.callBoxed(stack);
+}
+
+// Lets autograd notice that a tensor it saved was overwritten.
+void count_writes(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  auto arguments = arguments_of(op, *stack);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
+    if (!alias || !alias->isWrite()) continue;
+    for_each_tensor(arguments.slice(i, 1),
+                    [](const at::Tensor& t) { t.unsafeGetTensorImpl()->bump_version(); });
+  }
+  at::AutoDispatchBelowADInplaceOrView below;
+  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+bool is_supported(c10::TypePtr type) {
+  if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  auto list = type->cast<c10::ListType>();
+  switch ((list ? list->getElementType() : type)->kind()) {
+    case c10::TypeKind::TensorType:
+    case c10::TypeKind::IntType:
+    case c10::TypeKind::FloatType:
+      return true;
+    case c10::TypeKind::BoolType:
+    case c10::TypeKind::StringType:
+      return !list;
+    default:
+      return false;
+  }
+}
+
+void check_schema(const c10::FunctionSchema& schema) {
+  TORCH_CHECK(schema.getNamespace(), "the schema of ", schema.name(),
+              " needs a namespace, as in my_ops::name");
+  for (const c10::Argument& argument : schema.arguments()) {
+    TORCH_CHECK(is_supported(argument.type()), schema.name(), ": argument ", argument.name(),
+                " has the type ", argument.type()->repr_str(), ", which is not supported");
+  }
+  for (const c10::Argument& output : schema.returns()) {
+    TORCH_CHECK((returns_list(schema) || *output.type() == *c10::TensorType::get()) && !output.alias_info(),
+                schema.name(), ": must return new tensors, or one list of them");
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+// `is_new` comes back false, and nothing changes, if the very same schema is registered already.
+Error tch_ops_operator_register(const char* text, bool autocast, Callback callback, const void* definition,
+                                bool* is_new) {
+  return guarded([&] {
+    c10::FunctionSchema schema = torch::schema(text);
+    check_schema(schema);
+    const std::string name = c10::toString(schema.operator_name());
+    auto existing = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+    *is_new = !existing;
+    if (existing) {
+      TORCH_CHECK(existing->schema() == schema, name, " is already registered, as ", existing->schema());
+      return;
+    }
+
+    auto library = std::make_unique<torch::Library>(
+        torch::Library::FRAGMENT, std::string(*schema.getNamespace()), std::nullopt, __FILE__, __LINE__);
+    auto add = [&](DispatchKey key, torch::CppFunction kernel) {
+      library->impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+    };
+    library->def(text);
+    for (auto [key, stage] : {std::pair{DispatchKey::CPU, Stage::Cpu},
+                              {DispatchKey::CUDA, Stage::Cuda},
+                              {DispatchKey::Meta, Stage::Meta},
+                              {DispatchKey::Autograd, Stage::Autograd}}) {
+      add(key, torch::CppFunction::makeFromBoxedFunctor(
+                   std::make_unique<RustKernel>(callback, definition, stage)));
+    }
+    if (schema.is_mutable()) {
+      add(DispatchKey::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<count_writes>());
+    } else if (autocast) {
+      add(DispatchKey::AutocastCPU, torch::CppFunction::makeFromBoxedFunction<cast_to_low_type<at::kCPU>>());
+      add(DispatchKey::AutocastCUDA,
+          torch::CppFunction::makeFromBoxedFunction<cast_to_low_type<at::kCUDA>>());
+    }
+    // Destroying a library would unregister its operators.
+    library.release();
+  });
+}
+
+// Also pushes the names of the operator's arguments.
+Error tch_ops_operator_find(const char* name, const char* overload, OperatorHandle** op, Stack* names) {
+  return guarded([&] {
+    auto found = c10::Dispatcher::singleton().findSchema({name, overload});
+    TORCH_CHECK(found, "no operator is registered as ", c10::OperatorName(name, overload));
+    for (const c10::Argument& argument : found->schema().arguments()) names->emplace_back(argument.name());
+    *op = new OperatorHandle(*found);
+  });
+}
+
+void tch_ops_operator_free(OperatorHandle* op) { delete op; }
+
+// Checks the arguments' types against the schema, and appends the defaults of those left out.
+Error tch_ops_operator_complete(const OperatorHandle* op, Stack* stack) {
+  return guarded([&] { op->schema().checkAndNormalizeInputs(*stack); });
+}
+
+Error tch_ops_operator_call(const OperatorHandle* op, Stack* stack, bool below_autograd) {
+  return guarded([&] {
+    size_t expected = op->schema().arguments().size();
+    TORCH_CHECK(stack->size() == expected, op->operator_name(), ": expected ", expected, " arguments, got ",
+                stack->size());
+    std::optional<at::AutoDispatchBelowADInplaceOrView> below;
+    if (below_autograd) below.emplace();
+    op->callBoxed(stack);
+  });
+}
+
+}  // extern "C"
+}  // namespace tch_ops

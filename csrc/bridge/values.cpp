@@ -1,0 +1,191 @@
+// Values on the dispatcher's stack, symbolic sizes, and what tch cannot do with a tensor.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "bridge/bridge.h"
+
+namespace tch_ops {
+
+enum class Tag : int32_t { None, Bool, Int, SymInt, Float, Str, Tensor, Ints, Floats, Tensors };
+
+// One value in transit. Tensors and symbolic integers are lent by `pointer`.
+struct Value {
+  Tag tag = Tag::None;
+  int64_t integer = 0;  // also the length of a string or list
+  double real = 0;
+  const void* pointer = nullptr;  // going in, a list's elements as Values
+};
+
+namespace {
+
+c10::SymInt to_size(const Value& value) {
+  return value.tag == Tag::SymInt ? *static_cast<const c10::SymInt*>(value.pointer)
+                                  : c10::SymInt(value.integer);
+}
+
+std::vector<c10::SymInt> to_sizes(const Value* values, size_t count) {
+  std::vector<c10::SymInt> sizes;
+  sizes.reserve(count);
+  for (size_t i = 0; i < count; ++i) sizes.push_back(to_size(values[i]));
+  return sizes;
+}
+
+// Rust owns the result's pointer.
+Value from_size(const c10::SymInt& size) {
+  if (auto known = size.maybe_as_int()) return {Tag::Int, *known};
+  return {Tag::SymInt, 0, 0, new c10::SymInt(size)};
+}
+
+template <class Element>
+c10::IValue to_list(const Value& list);
+
+c10::IValue to_ivalue(const Value& value) {
+  switch (value.tag) {
+    case Tag::None:
+      return {};
+    case Tag::Bool:
+      return value.integer != 0;
+    case Tag::Int:
+      return value.integer;
+    case Tag::SymInt:
+      return to_size(value);
+    case Tag::Float:
+      return value.real;
+    case Tag::Str:
+      return std::string(static_cast<const char*>(value.pointer), value.integer);
+    case Tag::Tensor:
+      return *static_cast<const at::Tensor*>(value.pointer);
+    case Tag::Ints: {
+      auto first = static_cast<const Value*>(value.pointer);
+      bool symbolic = std::any_of(first, first + value.integer, [](auto& v) { return v.tag == Tag::SymInt; });
+      return symbolic ? to_list<c10::SymInt>(value) : to_list<int64_t>(value);
+    }
+    case Tag::Floats:
+      return to_list<double>(value);
+    case Tag::Tensors:
+      return to_list<at::Tensor>(value);
+  }
+  TORCH_CHECK(false, "unknown value tag");
+}
+
+template <class Element>
+c10::IValue to_list(const Value& list) {
+  c10::List<Element> elements;
+  elements.reserve(list.integer);
+  for (int64_t i = 0; i < list.integer; ++i) {
+    const Value& element = static_cast<const Value*>(list.pointer)[i];
+    elements.push_back(element.tag == Tag::None ? Element() : to_ivalue(element).to<Element>());
+  }
+  return c10::impl::toList(std::move(elements));
+}
+
+// Rust owns the result's tensor or symbolic integer; a string stays the stack's.
+Value from_ivalue(const c10::IValue& value) {
+  if (value.isTensor()) {
+    return value.toTensor().defined() ? Value{Tag::Tensor, 0, 0, new at::Tensor(value.toTensor())} : Value{};
+  }
+  if (value.isNone()) return {};
+  if (value.isInt()) return {Tag::Int, value.toInt()};
+  if (value.isBool()) return {Tag::Bool, value.toBool()};
+  if (value.isDouble()) return {Tag::Float, 0, value.toDouble()};
+  if (value.isSymInt()) return from_size(value.toSymInt());
+  if (value.isSymFloat()) return {Tag::Float, 0, value.toSymFloat().guard_float(__FILE__, __LINE__)};
+  if (value.isString()) {
+    const std::string& text = value.toStringRef();
+    return {Tag::Str, static_cast<int64_t>(text.size()), 0, text.data()};
+  }
+  if (value.isList()) {
+    int64_t length = value.toListRef().size();
+    if (value.isTensorList()) return {Tag::Tensors, length};
+    if (value.isIntList() || value.isSymIntList()) return {Tag::Ints, length};
+    if (value.isDoubleList()) return {Tag::Floats, length};
+  }
+  TORCH_CHECK(false, "values of type ", value.type()->repr_str(), " are not supported");
+}
+
+}  // namespace
+
+extern "C" {
+
+Stack* tch_ops_stack_new(size_t capacity) {
+  auto stack = new Stack;
+  stack->reserve(capacity);
+  return stack;
+}
+
+void tch_ops_stack_free(Stack* stack) { delete stack; }
+
+size_t tch_ops_stack_length(const Stack* stack) { return stack->size(); }
+
+void tch_ops_stack_clear(Stack* stack) { stack->clear(); }
+
+Error tch_ops_stack_push(Stack* stack, const Value* value) {
+  return guarded([&] { stack->push_back(to_ivalue(*value)); });
+}
+
+// A negative `element` reads the entry itself, any other an element of that list.
+Error tch_ops_stack_read(const Stack* stack, size_t index, int64_t element, Value* value) {
+  return guarded([&] {
+    const c10::IValue& entry = stack->at(index);
+    *value = from_ivalue(element < 0 ? entry : entry.toListRef().at(element));
+  });
+}
+
+void tch_ops_size_free(c10::SymInt* size) { delete size; }
+
+// Arithmetic gives a size. A comparison gives 0 or 1, and records a guard for torch.compile.
+Error tch_ops_size_apply(char operation, const Value* left, const Value* right, Value* result) {
+  return guarded([&] {
+    c10::SymInt a = to_size(*left), b = to_size(*right);
+    switch (operation) {
+      case '+':
+        return void(*result = from_size(a + b));
+      case '-':
+        return void(*result = from_size(a - b));
+      case '*':
+        return void(*result = from_size(a * b));
+      case '/':
+        return void(*result = from_size(a / b));
+      case 'M':
+        return void(*result = from_size(a.max(b)));
+      case '=':
+        return void(*result = {Tag::Int, a == b});
+      case '<':
+        return void(*result = {Tag::Int, a < b});
+      case '!':
+        return void(*result = {Tag::Int, a.guard_int(__FILE__, __LINE__)});
+    }
+    TORCH_CHECK(false, "unknown size operation");
+  });
+}
+
+Error tch_ops_size_describe(const c10::SymInt* size, char** text) {
+  return guarded([&] { *text = strdup(c10::str(*size).c_str()); });
+}
+
+// Fills `rank` values with the sizes, or with the strides.
+Error tch_ops_tensor_extents(const at::Tensor* tensor, bool strides, Value* values, size_t rank) {
+  return guarded([&] {
+    c10::SymIntArrayRef extents = strides ? tensor->sym_strides() : tensor->sym_sizes();
+    for (size_t i = 0; i < rank; ++i) values[i] = from_size(extents.at(i));
+  });
+}
+
+// tch cannot name the Meta device, so the device is taken from a tensor. Null strides mean contiguous.
+Error tch_ops_tensor_empty(const at::Tensor* like, int32_t kind, const Value* sizes, const Value* strides,
+                           size_t rank, at::Tensor** result) {
+  return guarded([&] {
+    auto options = at::TensorOptions(like->device()).dtype(static_cast<at::ScalarType>(kind));
+    auto shape = to_sizes(sizes, rank);
+    *result = new at::Tensor(strides ? at::empty_strided_symint(shape, to_sizes(strides, rank), options)
+                                     : at::empty_symint(shape, options));
+  });
+}
+
+bool tch_ops_tensor_is_same(const at::Tensor* a, const at::Tensor* b) { return a->is_same(*b); }
+
+}  // extern "C"
+}  // namespace tch_ops

@@ -1,0 +1,51 @@
+// Copies from global to shared memory that run beside the arithmetic.
+#pragma once
+
+#include "common/element.cuh"
+
+namespace tch_ops {
+
+// Copies N aligned elements, or writes zeros without reading unless `present`.
+template <int N, class T>
+__device__ void copy_async(T* shared, const T* global, bool present = true) {
+  constexpr int kBytes = N * sizeof(T);
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (kBytes > 16) {
+    copy_async<N / 2>(shared, global, present);
+    copy_async<N / 2>(shared + N / 2, global + N / 2, present);
+  } else if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+  } else if constexpr (kBytes >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global), "n"(kBytes),
+                 "r"(present ? kBytes : 0)
+                 : "memory");
+  } else {
+    *shared = present ? *global : T(0.f);
+  }
+}
+
+// Copies the first `count` of N elements, and zeros the others. With `Aligned` that is all or none.
+template <int N, bool Aligned, class T>
+__device__ void copy_some_async(T* shared, const T* global, int count) {
+  if constexpr (Aligned) {
+    copy_async<N>(shared, global, count > 0);
+  } else if constexpr (sizeof(T) < 4) {
+    store(shared, load_some<N, false>(global, count));
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) copy_async<1>(shared + i, global + i, i < count);
+  }
+}
+
+// Closes a group of copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until this thread has at most `Pending` groups under way.
+template <int Pending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace tch_ops

@@ -1,0 +1,117 @@
+// The way from Rust to a kernel: entry points, the choice of element type, and the launch itself.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "common/element.cuh"
+
+namespace tch_ops {
+
+// Null, or a message from malloc.
+using Error = char*;
+
+// libtorch's numbers for the types.
+enum class Kind : int32_t { Half = 5, Float = 6, Double = 7, BFloat16 = 15 };
+
+struct Target {
+  cudaStream_t stream;
+  int32_t device;
+  Kind kind;
+};
+
+// Work is split for this many multiprocessors on every card, so that sums keep their order across cards.
+constexpr int kProcessors = 132;
+
+template <class A, class B>
+__host__ __device__ constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+__host__ __device__ constexpr auto round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+inline bool is_aligned(const void* pointer, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+inline Error describe(cudaError_t error) {
+  if (error == cudaSuccess) return nullptr;
+  cudaGetLastError();  // or libtorch would report it again
+  std::string text = std::string("CUDA error: ") + cudaGetErrorString(error);
+  if (error == cudaErrorNoKernelImageForDevice) text += "; add this card to TORCH_CUDA_ARCH_LIST and rebuild";
+  return strdup(text.c_str());
+}
+
+// Every kernel starts with this, before it touches global memory. On Hopper `launch` lets a kernel be
+// scheduled while its predecessor still runs, which hides the gap between the two.
+// Loads through `__restrict__` or `__ldg` could be moved above it, so kernels use neither.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+extern __shared__ __align__(128) char dynamic_shared[];
+
+inline int tune(const char* name, int fallback) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : fallback;
+}  // TUNING
+
+template <auto Kernel, class... Arguments>
+Error launch(const Target& target, int64_t blocks, dim3 threads, size_t shared_bytes,
+             const Arguments&... arguments) {
+  if (blocks == 0) return nullptr;
+  if (blocks > INT32_MAX) return strdup("the tensor is too large for one launch");
+
+  // The PTX version that this kernel was compiled for, per device; 0 until its first launch there.
+  static std::atomic<int> versions[128];
+  int version = versions[target.device];
+  if (version == 0) {
+    cudaFuncAttributes attributes;
+    int most = 0;
+    if (Error error = describe(cudaFuncGetAttributes(&attributes, Kernel))) return error;
+    cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
+    most -= attributes.sharedSizeBytes;
+    if (Error error =
+            describe(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most))) {
+      return error;
+    }
+    versions[target.device] = version = attributes.ptxVersion;
+  }
+
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{dim3(blocks),  threads, shared_bytes,
+                            target.stream, &early,  version >= 90 && tune("PDL", 1)};
+  return describe(cudaLaunchKernelEx(&config, Kernel, arguments...));
+}
+
+// Defines the function that `kernel!(name, Params)` calls in Rust. It runs `launcher<T>(params, target)`.
+#define TCH_OPS_KERNEL(name, Params, launcher)                                                      \
+  extern "C" Error tch_ops_kernel_##name(const Params* params, size_t size, const Target* target) { \
+    if (size != sizeof(Params)) return strdup(#Params " differs between Rust and CUDA");            \
+    switch (target->kind) {                                                                         \
+      case Kind::Float:                                                                             \
+        return launcher<float>(*params, *target);                                                   \
+      case Kind::Double:                                                                            \
+        return launcher<double>(*params, *target);                                                  \
+      case Kind::Half:                                                                              \
+        return launcher<__half>(*params, *target);                                                  \
+      case Kind::BFloat16:                                                                          \
+        return launcher<__nv_bfloat16>(*params, *target);                                           \
+    }                                                                                               \
+    return strdup("no kernel for this type");                                                       \
+  }
+
+}  // namespace tch_ops

@@ -1,0 +1,255 @@
+// Gathers the gradient of some channels from the *errors* (gradients before the ReLU) of slots that read
+// them. All the channels meet the same nine samples of a slot, so eight of them share each load.
+#include "ops/msd/msd.cuh"
+
+namespace tch_ops::msd {
+
+// A tensor of any layout, with the strides of sample, channel, z, y and x.
+struct Strided {
+  const void* data;
+  int64_t strides[5];
+
+  template <class T>
+  __device__ const T* at(int64_t sample, int channel, int z, int y, int x) const {
+    return static_cast<const T*>(data) + sample * strides[0] + channel * strides[1] + z * strides[2] +
+           y * strides[3] + x * strides[4];
+  }
+};
+
+struct GatherParams {
+  Volume volume;
+  Planes errors;
+  Weights weights;
+  const Slot* table;
+  // The sums start from `incoming`; else from `partial` if `resumes`; else from zero.
+  Strided incoming;
+  // Of accumulator type. It takes the channels below `first_finished`, and `output` the others.
+  Planes partial, output;
+  // The forward result, whose ReLU masks the channels from `first_masked` on.
+  Planes activations;
+  int32_t slots, channels, resumes, first_finished, first_masked, max_dilation;
+};
+
+namespace {
+
+// A thread has eight pixels of one column.
+constexpr int kTile = 32, kThreads = 128, kRows = 8, kPitch = kTile + 2 * kMaxHalo, kStages = 3;
+constexpr int kWeightBytes = 384, kRowsPerPass = kThreads / (kPitch / 4);
+static_assert(kThreads / 32 * kRows == kTile);
+
+template <class T>
+__host__ __device__ int stage_bytes(int halo) {
+  return kWeightBytes + (kTile + 2 * halo) * kPitch * sizeof(T);
+}
+
+// Adds one slot. `tile` points at the thread's first row, at column 0 of the image.
+template <bool NearEdge, int Channels, class T>
+__device__ __forceinline__ void add_slot(float (&sums)[Channels][kRows], const T* tile, const float* taps,
+                                         int x, int y, int d, const Volume& v) {
+#pragma unroll
+  for (int side = 0; side < 3; ++side) {
+    const int column = x + (side - 1) * d, mirrored = mirror(column, v.width);
+    const int kx = unsigned(column) < unsigned(v.width) ? 2 - side : side;
+    Pack<float, Channels> w[3];
+#pragma unroll
+    for (int ky = 0; ky < 3; ++ky) w[ky] = load<Channels>(taps + (ky * 3 + kx) * Channels);
+    const T *centre = tile + mirrored, *above = centre - d * kPitch, *below = centre + d * kPitch;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float first = widen(below[r * kPitch]), middle = widen(centre[r * kPitch]),
+            last = widen(above[r * kPitch]);
+      if constexpr (NearEdge) fold_mirrored(first, last, y + r + d >= v.height, y + r < d);
+#pragma unroll
+      for (int c = 0; c < Channels; ++c) {
+        sums[c][r] = fmaf(w[2][c], last, fmaf(w[1][c], middle, fmaf(w[0][c], first, sums[c][r])));
+      }
+    }
+  }
+}
+
+template <class T, int Channels, bool Aligned, int B = Channels == 1 ? 5 : 3>
+__global__ __launch_bounds__(kThreads, B) void gather_kernel(const __grid_constant__ GatherParams p) {
+  static_assert(9 * Channels * 4 <= kWeightBytes && 9 * Channels <= kThreads);
+  await_previous_kernel();
+  const Volume& v = p.volume;
+  Digits block{blockIdx.x};
+  const int first_channel = block.next(ceil_div(p.channels, Channels)) * Channels;
+  const int left = block.next(ceil_div(v.width, kTile)) * kTile,
+            top = block.next(ceil_div(v.height, kTile)) * kTile;
+  const int z = block.next(v.depth), halo = p.max_dilation, bytes = stage_bytes<T>(halo);
+  const int x = min(left + int(threadIdx.x % 32), v.width - 1), row = threadIdx.x / 32 * kRows, y = top + row;
+  const int64_t sample = block.rest, slice_start = z * v.slice_size();
+
+  // A step is one slice of one slot.
+  const int steps = p.slots * v.z_taps;
+  auto slot_of = [&](int step) { return v.z_taps == 1 ? step : step / 3; };
+  auto dilation_of = [&](int step) { return step < steps ? p.table[slot_of(step)].dilation : 0; };
+  auto fetch = [&](int step, int d) {
+    if (step < steps) {
+      char* stage = dynamic_shared + step % kStages * bytes;
+      const int slot = slot_of(step), side = step - slot * v.z_taps, slice = z + (side - v.z_taps / 2) * d;
+      const int offset = threadIdx.x % (kPitch / 4) * 4, column = left - kMaxHalo + offset;
+      if (column + 4 > max(left - d, 0) && column < min(left + kTile + d, v.width)) {
+        const T* source =
+            settled(p.errors.at<T>(sample, slot) + mirror(slice, v.depth) * v.slice_size() + column);
+        int r = threadIdx.x / (kPitch / 4) - d;
+        T* target = reinterpret_cast<T*>(stage + kWeightBytes) + (r + halo) * kPitch + offset;
+#pragma unroll
+        for (int pass = 0; pass < kPitch / kRowsPerPass; ++pass, r += kRowsPerPass) {
+          if (pass >= kTile / kRowsPerPass && r >= kTile + d) break;
+          copy_some_async<4, Aligned>(target + pass * kRowsPerPass * kPitch,
+                                      source + uint32_t(mirror(top + r, v.height) * v.width),
+                                      Aligned ? 4 : v.width - column);
+        }
+      }
+      if (threadIdx.x < 9 * Channels) {
+        const int channel = first_channel + threadIdx.x % Channels;
+        const int kz = unsigned(slice) < unsigned(v.depth) ? v.z_taps - 1 - side : side;
+        copy_async<1>(reinterpret_cast<float*>(stage) + threadIdx.x,
+                      static_cast<const float*>(p.weights.data) + slot * p.weights.slot_stride +
+                          int64_t(channel) * v.taps() + kz * 9 + threadIdx.x / Channels,
+                      channel < p.channels);
+      }
+    }
+    commit_copies();
+  };
+  // The dilations of this step and the next two, read ahead of their use.
+  static_assert(kStages == 3);
+  int dilations[3] = {dilation_of(0), dilation_of(1), dilation_of(2)};
+  fetch(0, dilations[0]);
+  fetch(1, dilations[1]);
+
+  float sums[Channels][kRows] = {};
+  T activations[kRows];
+  auto row_offset = [&](int r) { return uint32_t(min(y + r, v.height - 1) * v.width + x); };
+  auto partial = [&](int channel) { return settled(p.partial.at<float>(sample, channel) + slice_start); };
+  auto load_activations = [&](int channel) {
+    const bool masked = channel >= max(p.first_masked, p.first_finished);
+    const T* plane = settled(p.activations.at<T>(sample, channel) + slice_start);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) activations[r] = masked ? plane[row_offset(r)] : T(1.f);
+  };
+#pragma unroll
+  for (int c = 0; c < Channels; ++c) {
+    const int channel = min(first_channel + c, p.channels - 1);
+    if (p.incoming.data) {
+      const T* column = settled(p.incoming.at<T>(sample, channel, z, y, x));
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        sums[c][r] = y + r < v.height ? widen(column[r * p.incoming.strides[3]]) : 0.f;
+    } else if (p.resumes) {
+      const float* plane = partial(channel);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) sums[c][r] = plane[row_offset(r)];
+    }
+  }
+  if constexpr (Channels == 1) load_activations(first_channel);
+
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const int d = dilations[0], later = dilation_of(step + 3);
+    await_copies<kStages - 2>();
+    __syncthreads();
+    fetch(step + 2, dilations[2]);
+    const char* stage = dynamic_shared + step % kStages * bytes;
+    const T* tile =
+        reinterpret_cast<const T*>(stage + kWeightBytes) + (halo + row) * kPitch + kMaxHalo - left;
+    if (y >= d && y + kRows + d <= v.height) {
+      add_slot<false>(sums, tile, reinterpret_cast<const float*>(stage), x, y, d, v);
+    } else if (y < v.height) {
+      add_slot<true>(sums, tile, reinterpret_cast<const float*>(stage), x, y, d, v);
+    }
+    dilations[0] = dilations[1], dilations[1] = dilations[2], dilations[2] = later;
+  }
+
+  if (left + threadIdx.x % 32 >= v.width) return;
+#pragma unroll
+  for (int c = 0; c < Channels; ++c) {
+    const int channel = first_channel + c;
+    if (channel >= p.channels) break;
+    if (channel < p.first_finished) {
+      float* plane = partial(channel);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (y + r < v.height) plane[row_offset(r)] = sums[c][r];
+      }
+    } else {
+      if constexpr (Channels > 1) load_activations(channel);
+      T* plane = settled(p.output.at<T>(sample, channel) + slice_start);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        T error = T(widen(activations[r]) <= 0 ? 0.f : sums[c][r]);
+        if (y + r < v.height) plane[row_offset(r)] = error;
+      }
+    }
+  }
+}
+
+// For f64, huge slices, and dilations beyond a tile's halo.
+template <class T>
+__global__ void plain_gather_kernel(const __grid_constant__ GatherParams p) {
+  await_previous_kernel();
+  using A = Acc<T>;
+  const Volume& v = p.volume;
+  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, plane = index / v.size();
+  const int64_t sample = plane / p.channels, channel = plane % p.channels, pixel = index % v.size();
+  if (sample >= v.batch) return;
+  const int z = pixel / v.slice_size(), y = pixel / v.width % v.height, x = pixel % v.width;
+
+  A sum = p.incoming.data ? widen(*p.incoming.at<T>(sample, channel, z, y, x))
+          : p.resumes     ? p.partial.at<A>(sample, channel)[pixel]
+                          : 0;
+  for (int slot = 0; slot < p.slots; ++slot) {
+    const int d = p.table[slot].dilation;
+    const A* w = static_cast<const A*>(p.weights.data) + slot * p.weights.slot_stride + channel * v.taps();
+    for (int sides = 0; sides < v.taps(); ++sides) {
+      int64_t source = 0;
+      int tap = 0;
+      auto along = [&](int at, int size, int side, int taps) {
+        at += (side - taps / 2) * d;
+        source = source * size + mirror(at, size);
+        tap = tap * 3 + (unsigned(at) < unsigned(size) ? taps - 1 - side : side);
+      };
+      along(z, v.depth, sides / 9, v.z_taps);
+      along(y, v.height, sides / 3 % 3, 3);
+      along(x, v.width, sides % 3, 3);
+      sum += w[tap] * widen(p.errors.at<T>(sample, slot)[source]);
+    }
+  }
+  if (channel < p.first_finished) {
+    p.partial.at<A>(sample, channel)[pixel] = sum;
+  } else {
+    bool blocked = channel >= p.first_masked && widen(p.activations.at<T>(sample, channel)[pixel]) <= 0;
+    p.output.at<T>(sample, channel)[pixel] = T(blocked ? A(0) : sum);
+  }
+}
+
+template <class T, int Channels>
+Error launch_tiles(const GatherParams& p, const Target& target) {
+  const Volume& v = p.volume;
+  int64_t blocks = v.batch * v.depth * ceil_div(v.height, kTile) * ceil_div(v.width, kTile) *
+                   ceil_div(p.channels, Channels);
+  size_t shared = std::min(kStages, p.slots * v.z_taps) * stage_bytes<T>(p.max_dilation);
+  if constexpr (std::is_same_v<T, float> && Channels == 8)
+    if (tune("GATHER4", 0))
+      return launch<gather_kernel<T, Channels, true, 4>>(target, blocks, kThreads, shared, p);  // TUNING
+  return p.errors.has_aligned_rows<T>(v)
+             ? launch<gather_kernel<T, Channels, true>>(target, blocks, kThreads, shared, p)
+             : launch<gather_kernel<T, Channels, false>>(target, blocks, kThreads, shared, p);
+}
+
+template <class T>
+Error launch_gather(const GatherParams& p, const Target& target) {
+  if constexpr (!is_double<T>) {
+    if (p.max_dilation <= kMaxHalo && p.volume.has_small_slices())
+      return p.channels <= 2 ? launch_tiles<T, 1>(p, target) : launch_tiles<T, 8>(p, target);
+  }
+  int64_t pixels = p.volume.batch * p.volume.size() * p.channels;
+  return launch<plain_gather_kernel<T>>(target, ceil_div(pixels, 256), 256, 0, p);
+}
+
+}  // namespace
+
+TCH_OPS_KERNEL(msd_gather, GatherParams, launch_gather)
+
+}  // namespace tch_ops::msd

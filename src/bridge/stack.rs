@@ -1,0 +1,187 @@
+//! Moves [`Value`]s on and off libtorch's argument stack.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use tch::Tensor;
+
+use super::ffi;
+use crate::dispatch::{Dim, Value};
+use crate::{Error, Result};
+
+#[repr(i32)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Tag {
+    #[default]
+    None,
+    Bool,
+    Int,
+    SymInt,
+    Float,
+    Str,
+    Tensor,
+    Ints,
+    Floats,
+    Tensors,
+}
+
+/// `Value` of `values.cpp`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RawValue {
+    pub tag: Tag,
+    pub integer: i64,
+    pub real: f64,
+    pub pointer: *const c_void,
+}
+
+impl RawValue {
+    pub fn of_int(integer: i64) -> Self {
+        Self { tag: Tag::Int, integer, ..Self::default() }
+    }
+
+    fn of_float(real: f64) -> Self {
+        Self { tag: Tag::Float, real, ..Self::default() }
+    }
+
+    fn of_tensor(tensor: &Tensor) -> Self {
+        Self { tag: Tag::Tensor, pointer: tensor.as_ptr().cast(), ..Self::default() }
+    }
+
+    fn of_slice<T>(tag: Tag, elements: &[T]) -> Self {
+        Self { tag, integer: elements.len() as i64, real: 0.0, pointer: elements.as_ptr().cast() }
+    }
+
+    /// # Safety
+    /// The bridge wrote `self`, and it is converted only once.
+    unsafe fn into_tensor(self) -> Option<Tensor> {
+        // SAFETY: a tensor that the bridge wrote is ours to free.
+        (self.tag == Tag::Tensor).then(|| unsafe { Tensor::from_ptr(self.pointer.cast_mut().cast()) })
+    }
+}
+
+#[repr(C)]
+pub(crate) struct RawStack([u8; 0]);
+
+pub(crate) struct Stack {
+    raw: *mut RawStack,
+    owned: bool,
+}
+
+impl Stack {
+    pub fn new() -> Self {
+        Self { raw: ffi::tch_ops_stack_new(8), owned: true }
+    }
+
+    /// # Safety
+    /// `raw` is a live stack that nothing else uses while the result exists.
+    pub unsafe fn borrow(raw: *mut RawStack) -> Self {
+        Self { raw, owned: false }
+    }
+
+    pub fn raw(&mut self) -> *mut RawStack {
+        self.raw
+    }
+
+    fn push_raw(&mut self, value: RawValue) -> Result<()> {
+        // SAFETY: every caller in this file keeps what `value` points to alive for this call.
+        unsafe { ffi::tch_ops_stack_push(self.raw, &value) }.check()
+    }
+
+    /// `None` becomes an undefined tensor.
+    pub fn push_tensors<'a>(&mut self, tensors: impl IntoIterator<Item = Option<&'a Tensor>>) -> Result<()> {
+        let elements: Vec<_> =
+            tensors.into_iter().map(|t| t.map(RawValue::of_tensor).unwrap_or_default()).collect();
+        self.push_raw(RawValue::of_slice(Tag::Tensors, &elements))
+    }
+
+    pub fn push_tensor(&mut self, tensor: &Tensor) -> Result<()> {
+        self.push_raw(RawValue::of_tensor(tensor))
+    }
+
+    pub fn push(&mut self, value: &Value) -> Result<()> {
+        match value {
+            Value::None => self.push_raw(RawValue::default()),
+            Value::Bool(flag) => {
+                self.push_raw(RawValue { tag: Tag::Bool, ..RawValue::of_int((*flag).into()) })
+            }
+            Value::Int(dim) => self.push_raw(dim.as_raw()?),
+            Value::Float(real) => self.push_raw(RawValue::of_float(*real)),
+            Value::Str(text) => self.push_raw(RawValue::of_slice(Tag::Str, text.as_bytes())),
+            Value::Tensor(tensor) => self.push_tensor(tensor),
+            Value::Ints(dims) => self.push_raw(RawValue::of_slice(Tag::Ints, &Dim::all_as_raw(dims)?)),
+            Value::Floats(reals) => {
+                let elements: Vec<_> = reals.iter().copied().map(RawValue::of_float).collect();
+                self.push_raw(RawValue::of_slice(Tag::Floats, &elements))
+            }
+            Value::Tensors(tensors) => self.push_tensors(tensors.iter().map(Some)),
+        }
+    }
+
+    fn read_raw(&self, index: usize, element: i64) -> Result<RawValue> {
+        let mut value = RawValue::default();
+        // SAFETY: the stack is live, and the bridge checks both indices.
+        unsafe { ffi::tch_ops_stack_read(self.raw, index, element, &mut value) }.check()?;
+        Ok(value)
+    }
+
+    fn read_list<T>(&self, index: usize, convert: impl Fn(RawValue) -> T) -> Result<Vec<T>> {
+        (0..self.read_raw(index, -1)?.integer)
+            .map(|element| self.read_raw(index, element).map(&convert))
+            .collect()
+    }
+
+    /// Reads a list of tensors in which undefined ones stand for `None`.
+    pub fn read_tensors(&self, index: usize) -> Result<Vec<Option<Tensor>>> {
+        // SAFETY: each element comes fresh from the bridge.
+        self.read_list(index, |raw| unsafe { raw.into_tensor() })
+    }
+
+    /// An undefined tensor is read as [`Value::None`].
+    pub fn read(&self, index: usize) -> Result<Value> {
+        let raw = self.read_raw(index, -1)?;
+        // SAFETY: each raw value comes fresh from the bridge and is converted once, as its tag says.
+        // A string's bytes belong to the stack, which is not changed meanwhile.
+        unsafe {
+            Ok(match raw.tag {
+                Tag::None | Tag::Tensor => raw.into_tensor().map_or(Value::None, Value::Tensor),
+                Tag::Bool => Value::Bool(raw.integer != 0),
+                Tag::Int | Tag::SymInt => Value::Int(Dim::from_raw(raw)),
+                Tag::Float => Value::Float(raw.real),
+                Tag::Str => {
+                    let bytes = &*ptr::slice_from_raw_parts(raw.pointer.cast::<u8>(), raw.integer as usize);
+                    Value::Str(String::from_utf8_lossy(bytes).into_owned())
+                }
+                Tag::Ints => Value::Ints(self.read_list(index, |raw| Dim::from_raw(raw))?),
+                Tag::Floats => Value::Floats(self.read_list(index, |raw| raw.real)?),
+                Tag::Tensors => {
+                    let tensors: Option<_> = self.read_tensors(index)?.into_iter().collect();
+                    Value::Tensors(tensors.ok_or_else(|| Error::new("a list holds an undefined tensor"))?)
+                }
+            })
+        }
+    }
+
+    /// Reads every entry, and empties the stack.
+    pub fn take_all(&mut self) -> Result<Vec<Value>> {
+        // SAFETY: the stack is live.
+        let length = unsafe { ffi::tch_ops_stack_length(self.raw) };
+        let values = (0..length).map(|index| self.read(index)).collect();
+        self.clear();
+        values
+    }
+
+    pub fn clear(&mut self) {
+        // SAFETY: the stack is live, and nothing borrows from it.
+        unsafe { ffi::tch_ops_stack_clear(self.raw) }
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: `new` made this stack, and it is freed once.
+            unsafe { ffi::tch_ops_stack_free(self.raw) }
+        }
+    }
+}

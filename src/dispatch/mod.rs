@@ -1,0 +1,17 @@
+//! Operators of libtorch's dispatcher: defining them in Rust, and calling them by name.
+//!
+//! This crate's operators and users' own implement the same [`Operator`] trait. `docs/custom-ops.md` is the guide.
+
+mod backward;
+mod dim;
+mod handle;
+mod operator;
+mod value;
+
+pub use backward::{Backward, Saves};
+pub use dim::{Dim, empty, empty_in_order, same_shape, shape, strides};
+pub use handle::Handle;
+pub(crate) use handle::{c_string, exactly};
+pub(crate) use operator::Definition;
+pub use operator::{Operator, register};
+pub use value::{Args, Value};

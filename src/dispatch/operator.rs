@@ -1,0 +1,144 @@
+//! The operator trait and its registration.
+
+use std::ffi::c_void;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use tch::Tensor;
+
+use super::Args;
+use super::backward::{self, Backward, Saves};
+use super::handle::{Handle, c_string};
+use crate::bridge::Status;
+use crate::bridge::ffi::{self, Stage};
+use crate::bridge::stack::{RawStack, Stack};
+use crate::{Error, Result};
+
+/// An operator for libtorch's dispatcher. Once [`register`]ed, Rust, TorchScript and Python can call it.
+///
+/// All tensors of a call are on one device; the dispatcher's side checks that.
+pub trait Operator: 'static {
+    /// PyTorch's schema, with a namespace: `my_ops::scale(Tensor x, float factor=2.) -> Tensor`.
+    ///
+    /// Arguments are tensors, ints, floats, lists of those, bools or strings, each optional or not.
+    /// The result is any number of new tensors, or one list of them.
+    const SCHEMA: &'static str;
+
+    /// Whether autocast converts the floating tensors to its low type.
+    const AUTOCAST: bool = false;
+
+    /// Checks the arguments and allocates the outputs with [`empty`](super::empty), for every device.
+    ///
+    /// On Meta this is all that runs: read sizes with [`shape`](super::shape), and touch no data.
+    fn outputs(args: &Args) -> Result<Vec<Tensor>>;
+
+    /// Fills the outputs on the CPU, or replaces them with new tensors of the same shape, type and strides.
+    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        let _ = (args, outputs);
+        Err(Error::new("not implemented on the CPU"))
+    }
+
+    /// As [`cpu`](Self::cpu), on the GPU of the arguments, which is the current device meanwhile.
+    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        let _ = (args, outputs);
+        Err(Error::new("not implemented on CUDA"))
+    }
+
+    /// Which tensors [`backward`](Self::backward) reads. By default, all the arguments.
+    fn saves(args: &Args) -> Result<Saves> {
+        Ok(args.named_tensors().fold(Saves::nothing(), |saves, (name, _)| saves.argument(name)))
+    }
+
+    /// Sets the gradient of each argument that needs one. Written with differentiable operators,
+    /// it gives second derivatives too, and `torch.compile` can trace it.
+    fn backward(pass: &mut Backward) -> Result<()> {
+        let _ = pass;
+        Err(Error::new("has no derivative"))
+    }
+}
+
+type Compute = fn(&Args, &mut [Tensor]) -> Result<()>;
+
+/// An [`Operator`] without its type.
+pub(crate) struct Definition {
+    schema: &'static str,
+    autocast: bool,
+    outputs: fn(&Args) -> Result<Vec<Tensor>>,
+    cpu: Compute,
+    cuda: Compute,
+    pub(super) saves: fn(&Args) -> Result<Saves>,
+    pub(super) backward: fn(&mut Backward) -> Result<()>,
+    handle: OnceLock<Handle>,
+}
+
+impl Definition {
+    pub const fn of<O: Operator>() -> Self {
+        Self {
+            schema: O::SCHEMA,
+            autocast: O::AUTOCAST,
+            outputs: O::outputs,
+            cpu: O::cpu,
+            cuda: O::cuda,
+            saves: O::saves,
+            backward: O::backward,
+            handle: OnceLock::new(),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.schema.split('(').next().unwrap_or_default().trim()
+    }
+
+    pub fn handle(&self) -> Result<&Handle> {
+        if let Some(handle) = self.handle.get() {
+            return Ok(handle);
+        }
+        let handle = Handle::find(self.name())?;
+        Ok(self.handle.get_or_init(|| handle))
+    }
+
+    /// Returns false, and changes nothing, if the same schema is registered already.
+    pub fn register(&'static self) -> Result<bool> {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let (schema, mut is_new) = (c_string(self.schema)?, false);
+        let definition = std::ptr::from_ref(self).cast();
+        // SAFETY: `run` reads the pointer as a `Definition`, and this one lives for ever.
+        unsafe {
+            ffi::tch_ops_operator_register(schema.as_ptr(), self.autocast, run, definition, &mut is_new)
+        }
+        .check()?;
+        Ok(is_new)
+    }
+
+    fn run(&'static self, stage: Stage, args: Args) -> Result<Vec<Tensor>> {
+        let compute: Compute = match stage {
+            Stage::Autograd => return backward::record(self, args),
+            Stage::Cpu => self.cpu,
+            Stage::Cuda => self.cuda,
+            Stage::Meta => |_, _| Ok(()),
+        };
+        args.check_one_device()?;
+        let mut outputs = (self.outputs)(&args)?;
+        compute(&args, &mut outputs)?;
+        Ok(outputs)
+    }
+}
+
+extern "C" fn run(definition: *const c_void, stage: Stage, stack: *mut RawStack) -> Status {
+    // SAFETY: `register` gave the bridge a static `Definition`, and the stack is lent for this call.
+    let (definition, mut stack) = unsafe { (&*definition.cast::<Definition>(), Stack::borrow(stack)) };
+    Status::of(definition.name(), || {
+        let args = Args { names: definition.handle()?.argument_names.clone(), values: stack.take_all()? };
+        definition.run(stage, args)?.iter().try_for_each(|output| stack.push_tensor(output))
+    })
+}
+
+/// Registers an operator for the rest of the process's life. A name that is taken is an error.
+pub fn register<O: Operator>() -> Result<Handle> {
+    crate::f_init()?;
+    let definition = Box::leak(Box::new(Definition::of::<O>()));
+    if !definition.register()? {
+        return Err(Error::new(format_args!("{} is already registered", definition.name())));
+    }
+    Handle::find(definition.name())
+}

@@ -1,0 +1,30 @@
+//! Fast, differentiable CUDA operators for [`tch`].
+//!
+//! Each operator is a function on [`tch::Tensor`] with a backward pass, runs on the CPU and on libtorch's
+//! current CUDA stream, and is registered with libtorch's dispatcher as `tch_ops::<name>`, so TorchScript
+//! models can hold it. As in tch, `f_name` returns a [`Result`] and `name` panics.
+//!
+//! ```
+//! use tch::{Device, Kind, Tensor, nn::Module};
+//!
+//! let store = tch::nn::VarStore::new(Device::cuda_if_available());
+//! let config = tch_ops::nn::MsdConfig { depth: 10, ..Default::default() };
+//! let network = tch_ops::nn::msd_network(store.root(), 1, 1, config);
+//! let x = Tensor::randn([2, 1, 32, 32], (Kind::Float, store.device()));
+//! network.forward(&x).mse_loss(&x, tch::Reduction::Mean).backward();
+//! ```
+
+mod autocast;
+pub mod autograd;
+mod bridge;
+pub mod cuda;
+pub mod dispatch;
+mod error;
+mod library;
+pub mod nn;
+mod ops;
+
+pub use autocast::Autocast;
+pub use error::{Error, Result};
+pub use library::{f_init, init, load_library};
+pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};

@@ -1,0 +1,35 @@
+//! Checks that many operators share. They work on symbolic sizes.
+
+use std::fmt::Display;
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::dispatch::{Dim, same_shape, shape};
+use crate::error::require;
+
+/// The tensor's type, which must be one of the four floating ones.
+pub fn floating(name: &str, tensor: &Tensor) -> Result<Kind> {
+    let kind = tensor.f_kind()?;
+    let supported = matches!(kind, Kind::Float | Kind::Double | Kind::Half | Kind::BFloat16);
+    require!(supported, name, "the type Float, Double, Half or BFloat16", format_args!("{kind:?}"));
+    Ok(kind)
+}
+
+pub fn has_kind(name: impl Display, tensor: &Tensor, expected: Kind) -> Result<()> {
+    let kind = tensor.f_kind()?;
+    require!(kind == expected, name, "the type {expected:?}", format_args!("{kind:?}"));
+    Ok(())
+}
+
+pub fn has_kind_and_shape(name: impl Display, tensor: &Tensor, kind: Kind, expected: &[Dim]) -> Result<()> {
+    has_kind(&name, tensor, kind)?;
+    let got = shape(tensor)?;
+    require!(same_shape(&got, expected)?, name, "the shape {expected:?}", format_args!("{got:?}"));
+    Ok(())
+}
+
+/// The type in which sums of `kind` are kept.
+pub fn accumulator(kind: Kind) -> Kind {
+    if kind == Kind::Double { kind } else { Kind::Float }
+}

@@ -1,0 +1,60 @@
+//! The operators. Each module holds one's public function, schema, check, CPU path, launches and backward pass.
+
+mod check;
+mod host;
+pub(crate) mod msd;
+mod out;
+
+use tch::Tensor;
+
+use crate::Result;
+use crate::dispatch::{Definition, Operator, Value, exactly};
+
+/// An operator of this crate.
+trait Builtin: Operator {
+    fn definition() -> &'static Definition;
+
+    /// Calls it through the dispatcher, with every argument of its schema.
+    fn call(arguments: &[Value]) -> Result<Vec<Tensor>> {
+        crate::f_init()?;
+        let definition = Self::definition();
+        definition.handle()?.call_complete(arguments, false).map_err(|error| error.within(definition.name()))
+    }
+
+    fn call_one(arguments: &[Value]) -> Result<Tensor> {
+        exactly(Self::call(arguments)?).map(|[output]| output)
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ty,)*) => {
+        $(impl Builtin for $operator {
+            fn definition() -> &'static Definition {
+                static DEFINITION: Definition = Definition::of::<$operator>();
+                &DEFINITION
+            }
+        })*
+
+        pub(crate) const ALL: &[fn() -> &'static Definition] = &[$(<$operator>::definition),*];
+    };
+}
+
+operators! {
+    msd::Conv,
+    msd::ConvOut,
+    msd::ConvBackward,
+    msd::Block,
+    msd::BlockBackward,
+}
+
+/// Defines `name`, the panicking twin of `f_name`.
+macro_rules! panicking {
+    ($name:ident $(<$generic:ident: $bound:path>)? = $fallible:ident($($argument:ident: $type:ty),*) -> $result:ty) => {
+        #[doc = concat!("[`", stringify!($fallible), "`], panicking on an error.")]
+        #[track_caller]
+        pub fn $name $(<$generic: $bound>)? ($($argument: $type),*) -> $result {
+            $crate::error::or_panic($fallible($($argument),*))
+        }
+    };
+}
+use panicking;

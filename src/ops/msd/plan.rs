@@ -1,0 +1,199 @@
+//! The check and shape rule of the MSD operators, for every device. A *slot* is one output channel of one layer.
+
+use tch::{Kind, Tensor};
+
+use crate::dispatch::{Args, Dim, empty, shape};
+use crate::error::require;
+use crate::ops::check;
+use crate::{Error, Result};
+
+/// The kernels keep coordinates and channel numbers, and small multiples of them, in 32 bits.
+const MAX_EXTENT: i64 = 1 << 27;
+
+pub struct Layer<'a> {
+    pub weight: &'a Tensor,
+    pub first_slot: i64,
+    pub width: i64,
+    /// How many channels it reads.
+    pub channels: i64,
+    pub dilation: i64,
+}
+
+pub struct Plan<'a> {
+    pub kind: Kind,
+    shape: Vec<Dim>,
+    pub layers: Vec<Layer<'a>>,
+}
+
+/// `Volume` of `csrc/ops/msd/msd.cuh`. An image has depth 1 and one tap along z.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Volume {
+    pub batch: i64,
+    pub depth: i32,
+    pub height: i32,
+    pub width: i32,
+    pub z_taps: i32,
+}
+
+impl Volume {
+    pub fn size(&self) -> i64 {
+        i64::from(self.depth) * i64::from(self.height) * i64::from(self.width)
+    }
+
+    pub fn taps(&self) -> i64 {
+        9 * i64::from(self.z_taps)
+    }
+}
+
+impl<'a> Plan<'a> {
+    pub fn of_conv(args: &'a Args) -> Result<Self> {
+        let mut plan = Self::without_layers("x", args.tensor("x")?)?;
+        plan.add_layer(args.tensor("weight")?, args.int("dilation")?, None)?;
+        Ok(plan)
+    }
+
+    pub fn of_block(args: &'a Args) -> Result<Self> {
+        Self::without_layers("x", args.tensor("x")?)?.with_layers(args)
+    }
+
+    /// For the backward pass, which has the block's output but not its input.
+    pub fn of_block_output(args: &'a Args) -> Result<Self> {
+        let mut plan = Self::without_layers("output", args.tensor("output")?)?;
+        let first = args.tensors("weights")?.first().map(shape).transpose()?;
+        let inputs = first.and_then(|shape| shape.get(1).cloned()).unwrap_or(0.into());
+        let got = std::mem::replace(&mut plan.shape[1], inputs);
+        let plan = plan.with_layers(args)?;
+        let expected = plan.all_channels();
+        require!(got.equals(expected)?, "output", "{expected} channels", got);
+        Ok(plan)
+    }
+
+    fn without_layers(name: &str, tensor: &Tensor) -> Result<Self> {
+        let (kind, shape) = (check::floating(name, tensor)?, shape(tensor)?);
+        require!(
+            matches!(shape.len(), 4 | 5),
+            name,
+            "the shape [N, C, H, W] or [N, C, D, H, W]",
+            format_args!("{shape:?}")
+        );
+        require!(!shape[1].is_below(1)?, name, "at least one channel", format_args!("the shape {shape:?}"));
+        Ok(Self { kind, shape, layers: vec![] })
+    }
+
+    fn with_layers(mut self, args: &'a Args) -> Result<Self> {
+        let (weights, dilations) = (args.tensors("weights")?, args.ints("dilations")?);
+        let depth = weights.len();
+        require!(depth > 0, "weights", "at least one layer", "none");
+        require!(
+            dilations.len() == depth,
+            "dilations",
+            "one for each of the {depth} weights",
+            dilations.len()
+        );
+        for (index, (weight, dilation)) in weights.iter().zip(dilations).enumerate() {
+            self.add_layer(weight, dilation, Some(index))?;
+        }
+        Ok(self)
+    }
+
+    fn add_layer(&mut self, weight: &'a Tensor, dilation: i64, index: Option<usize>) -> Result<()> {
+        let name = |one: &str| index.map_or_else(|| one.into(), |index| format!("{one}s[{index}]"));
+        let (first_slot, got) = (self.slots(), shape(weight)?);
+        let channels = (&self.shape[1] + first_slot).get()?;
+        let width = got.first().map_or(Ok(1), Dim::get)?.max(1);
+        let mut expected = vec![Dim::from(3); self.shape.len()];
+        (expected[0], expected[1]) = (width.into(), channels.into());
+        check::has_kind_and_shape(name("weight"), weight, self.kind, &expected)?;
+        let total = channels.saturating_add(width);
+        require!(total <= MAX_EXTENT, name("weight"), "at most {MAX_EXTENT} channels in all", total);
+
+        let sides = &self.shape[2..];
+        for side in sides {
+            require!(
+                dilation >= 1 && !side.is_below(dilation)?,
+                name("dilation"),
+                "1 up to the smallest of the sizes {sides:?}",
+                dilation
+            );
+        }
+        self.layers.push(Layer { weight, first_slot, width, channels, dilation });
+        Ok(())
+    }
+
+    pub fn slots(&self) -> i64 {
+        self.layers.last().map_or(0, |layer| layer.first_slot + layer.width)
+    }
+
+    pub fn input_channels(&self) -> i64 {
+        self.layers[0].channels
+    }
+
+    pub fn all_channels(&self) -> i64 {
+        self.input_channels() + self.slots()
+    }
+
+    pub fn shape_with(&self, channels: i64) -> Vec<Dim> {
+        let mut shape = self.shape.clone();
+        shape[1] = channels.into();
+        shape
+    }
+
+    pub fn volume(&self) -> Result<Volume> {
+        let side = |axis: usize| match self.shape[axis].get()? {
+            size @ ..=MAX_EXTENT => Ok(size as i32),
+            size => Err(Error::argument("x", format_args!("sides of at most {MAX_EXTENT}"), size)),
+        };
+        let rank = self.shape.len();
+        let (depth, z_taps) = if rank == 5 { (side(2)?, 3) } else { (1, 1) };
+        Ok(Volume {
+            batch: self.shape[0].get()?,
+            depth,
+            height: side(rank - 2)?,
+            width: side(rank - 1)?,
+            z_taps,
+        })
+    }
+}
+
+/// The gradients that a backward pass was asked for.
+pub struct Gradients {
+    pub x: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub weights: Vec<Option<Tensor>>,
+}
+
+impl Gradients {
+    pub fn allocate(plan: &Plan, args: &Args) -> Result<Vec<Tensor>> {
+        let (grad, wanted, count) = (args.tensor("grad")?, args.ints("wanted")?, plan.layers.len() + 2);
+        require!(wanted.len() == count, "wanted", "{count} flags", wanted.len());
+        let shapes = [Ok(plan.shape.clone()), Ok(vec![plan.slots().into()])];
+        let shapes = shapes.into_iter().chain(plan.layers.iter().map(|layer| shape(layer.weight)));
+        shapes
+            .zip(wanted)
+            .filter(|&(_, flag)| flag != 0)
+            .map(|(shape, _)| empty(grad, &shape?, plan.kind))
+            .collect()
+    }
+
+    pub fn among(outputs: &[Tensor], args: &Args) -> Result<Self> {
+        Ok(Self::spread(outputs, args.ints("wanted")?.into_iter().map(|flag| flag != 0)))
+    }
+
+    pub fn spread(tensors: &[Tensor], wanted: impl IntoIterator<Item = bool>) -> Self {
+        let mut tensors = tensors.iter().map(Tensor::shallow_clone);
+        let mut all = wanted.into_iter().map(|wanted| if wanted { tensors.next() } else { None });
+        Self { x: all.next().flatten(), bias: all.next().flatten(), weights: all.collect() }
+    }
+
+    pub fn has_parameters(&self) -> bool {
+        self.bias.is_some() || self.weights.iter().any(Option::is_some)
+    }
+
+    /// The lowest channel of a block whose gradient some wanted one depends on.
+    pub fn lowest_channel(&self, plan: &Plan) -> i64 {
+        let first_layer = self.weights.iter().position(|weight| weight.is_some() || self.bias.is_some());
+        let lowest = first_layer.map_or(plan.all_channels(), |index| plan.layers[index].channels);
+        if self.x.is_some() { 0 } else { lowest }
+    }
+}

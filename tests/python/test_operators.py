@@ -1,0 +1,101 @@
+"""Every operator under PyTorch's own checks, export and compiler."""
+
+import pytest
+import torch
+import torch._dynamo.testing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+ops = torch.ops.tch_ops
+
+# Each gives the operator and its arguments, from a batch size and a maker of random tensors.
+CASES = {
+    "msd_conv": lambda n, t: (ops.msd_conv.default, (t(n, 3, 5, 8), t(2, 3, 3, 3), t(2), 2)),
+    "msd_conv_3d": lambda n, t: (ops.msd_conv.default, (t(n, 1, 3, 4, 5), t(2, 1, 3, 3, 3), None, 1, False)),
+    "msd_block": lambda n, t: (ops.msd_block.default, (t(n, 1, 6, 5), [t(2, 1, 3, 3), t(1, 3, 3, 3)], t(3), [1, 3])),
+}
+OUT_CASES = {
+    "msd_conv": lambda t: (ops.msd_conv.out, (t(2, 3, 5, 8), t(2, 3, 3, 3), None, 2), t(2, 2, 5, 8)),
+}
+
+
+def make(name, batch, device):
+    return CASES[name](batch, lambda *shape: torch.randn(shape, device=device, requires_grad=True))
+
+
+def tensors(arguments):
+    return [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
+
+
+def with_gradients(function, arguments):
+    y = tree_leaves(function(*arguments))[0]
+    return y, torch.autograd.grad(y, tensors(arguments), torch.ones_like(y).cumsum(-1), allow_unused=True)
+
+
+class OnFirst(torch.nn.Module):
+    """The operator as a function of its first argument."""
+
+    def __init__(self, operator, rest):
+        super().__init__()
+        constants = tree_map_only(torch.Tensor, torch.detach, rest)
+        self.call = lambda x: operator(x, *constants)
+
+    def forward(self, x):
+        return self.call(x)
+
+
+def test_every_public_operator_has_a_case():
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tch_ops::")}
+    covered = {make(name, 2, "cpu")[0].name() for name in CASES}
+    covered |= {case(lambda *shape: torch.empty(shape))[0].name() for case in OUT_CASES.values()}
+    assert {name for name in names if "::_" not in name} == covered
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_opcheck(name, device):
+    assert set(torch.library.opcheck(*make(name, 2, device)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", OUT_CASES)
+def test_opcheck_of_out_overloads(name, device):
+    operator, arguments, out = OUT_CASES[name](lambda *shape: torch.randn(shape, device=device))
+    assert set(torch.library.opcheck(operator, arguments, {"out": out}).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_export_keeps_the_batch_dynamic(name, device):
+    operator, (x, *rest) = make(name, 4, device)
+    module = OnFirst(operator, rest)
+    program = torch.export.export(module, (x.detach(),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    for batch in (2, 7):
+        other = make(name, batch, device)[1][0].detach()
+        torch.testing.assert_close(program.module()(other), module(other), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_compile_serves_twelve_batch_sizes_with_two_graphs(name, device):
+    operator = make(name, 2, device)[0]
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *arguments: operator(*arguments), fullgraph=True, backend=counter)
+    for batch in range(2, 14):
+        arguments = make(name, batch, device)[1]
+        torch.testing.assert_close(with_gradients(compiled, arguments), with_gradients(operator, arguments))
+    assert counter.frame_count == 2
+
+
+def test_forward_mode_is_an_error(device):
+    operator, (x, *rest) = make("msd_conv", 2, device)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
+        operator(torch.autograd.forward_ad.make_dual(x, x), *rest)
+
+
+def test_inference_mode(device):
+    operator, arguments = make("msd_block", 2, device)
+    with torch.inference_mode():
+        y = operator(*tree_map_only(torch.Tensor, torch.clone, arguments))
+    assert torch.equal(y, operator(*arguments))
+
+
+def test_out_of_memory_keeps_its_type(device):
+    x = torch.ones(1, device=device).expand(1 << 28, 1, 1024, 1024)
+    with pytest.raises(torch.OutOfMemoryError if device == "cuda" else RuntimeError, match="memory"):
+        ops.msd_conv(x, torch.ones(1, 1, 3, 3, device=device), None, 1)

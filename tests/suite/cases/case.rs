@@ -1,0 +1,138 @@
+//! One call of an operator, described as data, and the comparison that most tests make.
+
+use tch::{Device, Kind, Tensor};
+use tch_ops::Result;
+use tch_ops::autograd::{Retain, grad};
+
+use crate::support::{as_f64, assert_close, leaf, normal, random};
+
+/// A floating input. All of them can take a gradient.
+#[derive(Clone)]
+pub struct Input {
+    pub shape: Vec<i64>,
+    pub deviation: f64,
+    /// Whether its first axis is the batch.
+    pub batched: bool,
+}
+
+pub fn data(shape: &[i64]) -> Input {
+    Input { shape: shape.into(), deviation: 1.0, batched: true }
+}
+
+pub fn parameter(shape: &[i64], deviation: f64) -> Input {
+    Input { shape: shape.into(), deviation, batched: false }
+}
+
+type Call = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+/// Takes f64 tensors and, in half precision, the rounded output, for an operator that reads its own output.
+type Reference = Box<dyn Fn(&[Tensor], Option<&Tensor>) -> Vec<Tensor> + Send + Sync>;
+
+pub struct Case {
+    pub operator: &'static str,
+    pub inputs: Vec<Input>,
+    pub call: Call,
+    pub reference: Reference,
+    pub twice_differentiable: bool,
+    pub autocast: bool,
+}
+
+/// Outputs, then the gradient of each input that asked for one.
+pub struct Results {
+    pub outputs: Vec<Tensor>,
+    pub gradients: Vec<Tensor>,
+}
+
+impl Results {
+    /// Runs the backward pass from `incoming(index, output)`.
+    pub fn of(outputs: Vec<Tensor>, inputs: &[Tensor], incoming: impl Fn(usize, &Tensor) -> Tensor) -> Self {
+        let differentiable = outputs.iter().enumerate().filter(|(_, output)| output.requires_grad());
+        let (roots, grads): (Vec<_>, Vec<_>) =
+            differentiable.map(|(i, output)| (output, incoming(i, output))).unzip();
+        let leaves: Vec<_> = inputs.iter().filter(|input| input.requires_grad()).collect();
+        let gradients = grad(&roots, &grads, &leaves, Retain::Nothing).unwrap();
+        Self {
+            gradients: gradients.into_iter().map(|gradient| gradient.expect("a gradient")).collect(),
+            outputs,
+        }
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = (String, &Tensor)> {
+        let outputs = self.outputs.iter().enumerate().map(|(i, output)| (format!("output {i}"), output));
+        outputs
+            .chain(self.gradients.iter().enumerate().map(|(i, gradient)| (format!("gradient {i}"), gradient)))
+    }
+
+    #[track_caller]
+    pub fn assert_identical(&self, other: &Results) {
+        assert_eq!(self.named().count(), other.named().count());
+        for ((name, a), (_, b)) in self.named().zip(other.named()) {
+            assert!(a.kind() == b.kind() && a.equal(b), "{name} differs");
+        }
+    }
+}
+
+pub fn random_gradient(index: usize, output: &Tensor) -> Tensor {
+    random(&output.size(), 1000 + index as u64, output.kind(), output.device())
+}
+
+impl Case {
+    pub fn new(
+        operator: &'static str,
+        inputs: Vec<Input>,
+        call: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+        reference: impl Fn(&[Tensor], Option<&Tensor>) -> Tensor + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            operator,
+            inputs,
+            call: Box::new(move |inputs| Ok(vec![call(inputs)?])),
+            reference: Box::new(move |inputs, stored| vec![reference(inputs, stored)]),
+            twice_differentiable: true,
+            autocast: false,
+        }
+    }
+
+    /// The inputs, each requiring a gradient.
+    pub fn tensors(&self, kind: Kind, device: Device, seed: u64) -> Vec<Tensor> {
+        let tensor = |(index, input): (usize, &Input)| {
+            leaf(
+                &(normal(&input.shape, seed * 10_000 + index as u64) * input.deviation)
+                    .to_kind(kind)
+                    .to(device),
+            )
+        };
+        self.inputs.iter().enumerate().map(tensor).collect()
+    }
+
+    pub fn run(&self, inputs: &[Tensor]) -> Results {
+        Results::of((self.call)(inputs).unwrap(), inputs, random_gradient)
+    }
+
+    /// Compares values and gradients with the reference, which gets the same numbers in f64.
+    #[track_caller]
+    pub fn check_with(
+        &self,
+        what: &str,
+        inputs: &[Tensor],
+        incoming: impl Fn(usize, &Tensor) -> Tensor,
+    ) -> Results {
+        let got = Results::of((self.call)(inputs).unwrap(), inputs, &incoming);
+        let exact: Vec<_> = inputs
+            .iter()
+            .map(|input| as_f64(input).contiguous().set_requires_grad(input.requires_grad()))
+            .collect();
+        let stored = (got.outputs[0].kind().elt_size_in_bytes() == 2).then(|| as_f64(&got.outputs[0]));
+        let outputs = (self.reference)(&exact, stored.as_ref());
+        let expected = Results::of(outputs, &exact, |index, _| as_f64(&incoming(index, &got.outputs[index])));
+        assert_eq!(got.named().count(), expected.named().count());
+        for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
+            assert_close(&format!("{}, {what}, {:?}, {name}", self.operator, got.kind()), got, expected);
+        }
+        got
+    }
+
+    #[track_caller]
+    pub fn check(&self, what: &str, inputs: &[Tensor]) -> Results {
+        self.check_with(what, inputs, random_gradient)
+    }
+}

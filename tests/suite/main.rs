@@ -1,0 +1,14 @@
+//! The one integration-test binary: each binary embeds every kernel.
+
+mod autograd;
+mod cases;
+mod cuda;
+mod custom_operator;
+mod generic;
+mod kernels;
+mod layers;
+mod ops;
+mod properties;
+mod reference;
+mod support;
+mod torchscript;
