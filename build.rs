@@ -39,6 +39,8 @@ fn bridge_compiler(torch_lib: &Path, toolkit: Option<&Toolkit>) -> Command {
     let compiler = cc::Build::new().cpp(true).pic(true).opt_level(2).debug(false).get_compiler();
     let mut command = compiler.to_command();
     command.args(["-std=c++17", "-DGLOG_USE_GLOG_EXPORT", &format!("-D_GLIBCXX_USE_CXX11_ABI={abi}")]);
+    // Without it, some of libtorch's classes have another layout than in the library.
+    command.arg("-DNDEBUG");
     // libtorch's thread pool is GNU OpenMP; clang would bring a second runtime.
     if compiler.is_like_gnu() {
         command.arg("-fopenmp");
