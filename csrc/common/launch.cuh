@@ -42,6 +42,12 @@ inline bool is_aligned(const void* pointer, size_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 
+// Calls `body` with the flag as a compile-time constant.
+template <class Body>
+__host__ auto with_flag(bool flag, Body&& body) {
+  return flag ? body(std::true_type()) : body(std::false_type());
+}
+
 inline Error describe(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // or libtorch would report it again
@@ -56,16 +62,10 @@ inline Error describe(cudaError_t error) {
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 extern __shared__ __align__(128) char dynamic_shared[];
-
-inline int tune(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}  // TUNING
 
 template <auto Kernel, class... Arguments>
 Error launch(const Target& target, int64_t blocks, dim3 threads, size_t shared_bytes,
@@ -92,8 +92,7 @@ Error launch(const Target& target, int64_t blocks, dim3 threads, size_t shared_b
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{dim3(blocks),  threads, shared_bytes,
-                            target.stream, &early,  version >= 90 && tune("PDL", 1)};
+  cudaLaunchConfig_t config{dim3(blocks), threads, shared_bytes, target.stream, &early, version >= 90};
   return describe(cudaLaunchKernelEx(&config, Kernel, arguments...));
 }
 

@@ -34,7 +34,7 @@ namespace {
 
 // A thread has eight pixels of one column.
 constexpr int kTile = 32, kThreads = 128, kRows = 8, kPitch = kTile + 2 * kMaxHalo, kStages = 3;
-constexpr int kWeightBytes = 384, kRowsPerPass = kThreads / (kPitch / 4);
+constexpr int kWeightBytes = 384, kRowsPerPass = kThreads / (kPitch / 4), kPasses = kPitch / kRowsPerPass;
 static_assert(kThreads / 32 * kRows == kTile);
 
 template <class T>
@@ -67,8 +67,10 @@ __device__ __forceinline__ void add_slot(float (&sums)[Channels][kRows], const T
   }
 }
 
-template <class T, int Channels, bool Aligned, int B = Channels == 1 ? 5 : 3>
-__global__ __launch_bounds__(kThreads, B) void gather_kernel(const __grid_constant__ GatherParams p) {
+template <class T, int Channels, int ZTaps, bool Aligned>
+__global__ __launch_bounds__(kThreads, Channels == 1
+                                           ? 5
+                                           : 3) void gather_kernel(const __grid_constant__ GatherParams p) {
   static_assert(9 * Channels * 4 <= kWeightBytes && 9 * Channels <= kThreads);
   await_previous_kernel();
   const Volume& v = p.volume;
@@ -80,35 +82,48 @@ __global__ __launch_bounds__(kThreads, B) void gather_kernel(const __grid_consta
   const int x = min(left + int(threadIdx.x % 32), v.width - 1), row = threadIdx.x / 32 * kRows, y = top + row;
   const int64_t sample = block.rest, slice_start = z * v.slice_size();
 
+  // A thread copies four pixels from every eighth row of the widest halo, if the dilation reaches them.
+  const int own_row = threadIdx.x / (kPitch / 4), own_column = threadIdx.x % (kPitch / 4) * 4;
+  const int column = left - kMaxHalo + own_column;
+  const int column_reach =
+      column < 0 || column >= v.width ? INT32_MAX : max(left - column - 3, column - left - kTile + 1);
+  uint32_t sources[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    sources[pass] =
+        settled(mirror(top - kMaxHalo + own_row + pass * kRowsPerPass, v.height) * v.width + column);
+  }
+  const int own_target = kWeightBytes + ((own_row + halo - kMaxHalo) * kPitch + own_column) * int(sizeof(T));
+  const int weight_channel = first_channel + threadIdx.x % Channels;
+  const T* errors = p.errors.at<T>(sample, 0);
+  const float* weights = static_cast<const float*>(p.weights.data) + int64_t(weight_channel) * 9 * ZTaps +
+                         threadIdx.x / Channels;
+
   // A step is one slice of one slot.
-  const int steps = p.slots * v.z_taps;
-  auto slot_of = [&](int step) { return v.z_taps == 1 ? step : step / 3; };
-  auto dilation_of = [&](int step) { return step < steps ? p.table[slot_of(step)].dilation : 0; };
-  auto fetch = [&](int step, int d) {
+  const int steps = p.slots * ZTaps;
+  auto dilation_of = [&](unsigned step) { return step < steps ? p.table[step / ZTaps].dilation : 0; };
+  auto fetch = [&](unsigned step, int d) {
     if (step < steps) {
       char* stage = dynamic_shared + step % kStages * bytes;
-      const int slot = slot_of(step), side = step - slot * v.z_taps, slice = z + (side - v.z_taps / 2) * d;
-      const int offset = threadIdx.x % (kPitch / 4) * 4, column = left - kMaxHalo + offset;
-      if (column + 4 > max(left - d, 0) && column < min(left + kTile + d, v.width)) {
-        const T* source =
-            settled(p.errors.at<T>(sample, slot) + mirror(slice, v.depth) * v.slice_size() + column);
-        int r = threadIdx.x / (kPitch / 4) - d;
-        T* target = reinterpret_cast<T*>(stage + kWeightBytes) + (r + halo) * kPitch + offset;
+      const unsigned slot = step / ZTaps;
+      const int side = step % ZTaps, slice = z + (side - ZTaps / 2) * d;
+      const T* source = settled(errors + slot * p.errors.channel_stride +
+                                (ZTaps == 1 ? 0 : mirror(slice, v.depth) * v.slice_size()));
+      if (column_reach <= d) {
 #pragma unroll
-        for (int pass = 0; pass < kPitch / kRowsPerPass; ++pass, r += kRowsPerPass) {
-          if (pass >= kTile / kRowsPerPass && r >= kTile + d) break;
-          copy_some_async<4, Aligned>(target + pass * kRowsPerPass * kPitch,
-                                      source + uint32_t(mirror(top + r, v.height) * v.width),
-                                      Aligned ? 4 : v.width - column);
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const int r = pass * kRowsPerPass - kMaxHalo;
+          if (r < 0 ? r + own_row >= -d : r < kTile || r + own_row < kTile + d) {
+            copy_some_async<4, Aligned>(
+                reinterpret_cast<T*>(stage + own_target) + pass * kRowsPerPass * kPitch,
+                source + sources[pass], Aligned ? 4 : v.width - column);
+          }
         }
       }
       if (threadIdx.x < 9 * Channels) {
-        const int channel = first_channel + threadIdx.x % Channels;
-        const int kz = unsigned(slice) < unsigned(v.depth) ? v.z_taps - 1 - side : side;
+        const int kz = ZTaps == 1 ? 0 : unsigned(slice) < unsigned(v.depth) ? 2 - side : side;
         copy_async<1>(reinterpret_cast<float*>(stage) + threadIdx.x,
-                      static_cast<const float*>(p.weights.data) + slot * p.weights.slot_stride +
-                          int64_t(channel) * v.taps() + kz * 9 + threadIdx.x / Channels,
-                      channel < p.channels);
+                      weights + slot * p.weights.slot_stride + kz * 9, weight_channel < p.channels);
       }
     }
     commit_copies();
@@ -151,7 +166,7 @@ __global__ __launch_bounds__(kThreads, B) void gather_kernel(const __grid_consta
     await_copies<kStages - 2>();
     __syncthreads();
     fetch(step + 2, dilations[2]);
-    const char* stage = dynamic_shared + step % kStages * bytes;
+    const char* stage = dynamic_shared + unsigned(step) % kStages * bytes;
     const T* tile =
         reinterpret_cast<const T*>(stage + kWeightBytes) + (halo + row) * kPitch + kMaxHalo - left;
     if (y >= d && y + kRows + d <= v.height) {
@@ -230,12 +245,11 @@ Error launch_tiles(const GatherParams& p, const Target& target) {
   int64_t blocks = v.batch * v.depth * ceil_div(v.height, kTile) * ceil_div(v.width, kTile) *
                    ceil_div(p.channels, Channels);
   size_t shared = std::min(kStages, p.slots * v.z_taps) * stage_bytes<T>(p.max_dilation);
-  if constexpr (std::is_same_v<T, float> && Channels == 8)
-    if (tune("GATHER4", 0))
-      return launch<gather_kernel<T, Channels, true, 4>>(target, blocks, kThreads, shared, p);  // TUNING
-  return p.errors.has_aligned_rows<T>(v)
-             ? launch<gather_kernel<T, Channels, true>>(target, blocks, kThreads, shared, p)
-             : launch<gather_kernel<T, Channels, false>>(target, blocks, kThreads, shared, p);
+  return with_flag(p.errors.has_aligned_rows<T>(v), [&](auto aligned) {
+    return v.z_taps == 1
+               ? launch<gather_kernel<T, Channels, 1, aligned()>>(target, blocks, kThreads, shared, p)
+               : launch<gather_kernel<T, Channels, 3, aligned()>>(target, blocks, kThreads, shared, p);
+  });
 }
 
 template <class T>

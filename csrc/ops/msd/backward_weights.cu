@@ -11,7 +11,7 @@ struct CorrelateParams {
   const Slot* table;
   Records records;
   int32_t channels;
-  // With fewer than eight slices, this many warps share the rows of one, each as a part of its own.
+  // 1; or 8, for few slices and for f64: then a block's warps share the rows, each as a part of its own.
   int32_t warps_per_slice;
 };
 
@@ -42,26 +42,17 @@ struct TileCursor {
   }
 };
 
-enum Edge { kLeft = 1, kRight = 2, kAbove = 4, kBelow = 8, kOutside = 16 };
-
-// The errors around one pixel, still as loaded, so that nothing waits for them until they are used.
+// The errors that one slice's nine taps meet down one strip of tiles.
 template <class T>
-struct Samples {
-  T values[3][3];
-  int edges;
-};
-
-// Loads one slice's samples for a warp's rows, one row after the other.
-template <class T>
-struct SampleReader {
-  const CorrelateParams& p;
-  TileCursor tile;
-  int tiles_left, slot, z_side, d, row;
-  const T* columns[3];
-  int edges;
+struct Strip {
+  const char* columns[3];
   int64_t second_slice;  // near the faces of a volume a tap meets two slices; else 0
+  int d;
+  bool is_read, left_mirrored, right_mirrored, inside, is_plain;
 
-  __device__ __forceinline__ void start_strip() {
+  __device__ __forceinline__ Strip(const CorrelateParams& p, const TileCursor& tile, int slot, int z_side,
+                                   int dilation)
+      : d(dilation) {
     const Volume& v = p.volume;
     const int lane_x = tile.left + threadIdx.x % 32, x = min(lane_x, v.width - 1);
     const int straight = tile.z - z_side * d, folded = tile.z + z_side * d;
@@ -70,142 +61,141 @@ struct SampleReader {
     const int z = has_straight ? straight : mirror(folded, v.depth);
     // The two differ, since mirrored and straight indices have opposite parity.
     second_slice = has_straight && has_folded ? (mirror(folded, v.depth) - z) * v.slice_size() : 0;
-    edges = (x < d ? kLeft : 0) | (x + d >= v.width ? kRight : 0) |
-            (lane_x > x || !(has_straight || has_folded) ? kOutside : 0);
+    is_read = has_straight || has_folded, inside = lane_x == x;
+    left_mirrored = x < d, right_mirrored = x + d >= v.width;
+    is_plain = tile.left >= d && tile.left + kWidth + d <= v.width && second_slice == 0;
+    const T* slice = p.errors.at<T>(tile.sample, slot) + z * v.slice_size();
 #pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      columns[i] = p.errors.at<T>(tile.sample, slot) + z * v.slice_size() + mirror(x + (i - 1) * d, v.width);
-    }
+    for (int i = 0; i < 3; ++i)
+      columns[i] = reinterpret_cast<const char*>(slice + mirror(x + (1 - i) * d, v.width));
   }
 
-  __device__ __forceinline__ void read(Samples<T>& samples) {
-    const Volume& v = p.volume;
-    if (row >= kRows) {
-      row -= kRows;
-      if (--tiles_left > 0 && tile.advance(v)) start_strip();
-    }
-    const int y = tile.top + row;
-    row += p.warps_per_slice;
-    int rows[3] = {y - d, y, y + d};
-    samples.edges = edges;
-    if (y < d || y + d >= v.height) {
-      samples.edges |=
-          (y < d ? kAbove : 0) | (y + d >= v.height ? kBelow : 0) | (y >= v.height ? kOutside : 0);
-#pragma unroll
-      for (int i = 0; i < 3; ++i) rows[i] = mirror(rows[i], v.height);
-    }
+  // In the order of the taps, and still as stored, so that nothing waits for them until they are used.
+  template <bool Mirrors>
+  __device__ __forceinline__ void read(T (&samples)[9], int y, const Volume& v, int64_t offset = 0) const {
     const uint32_t pitch = v.width * sizeof(T);
-    auto at = [&](int i) {
-      return reinterpret_cast<const T*>(reinterpret_cast<const char*>(columns[i % 3]) +
-                                        uint64_t(uint32_t(rows[i / 3])) * pitch);
-    };
 #pragma unroll
-    for (int i = 0; i < 9; ++i) samples.values[i / 3][i % 3] = *at(i);
-    if (second_slice != 0) {
-#pragma unroll
-      for (int i = 0; i < 9; ++i) {
-        samples.values[i / 3][i % 3] = T(widen(samples.values[i / 3][i % 3]) + widen(at(i)[second_slice]));
-      }
+    for (int i = 0; i < 9; ++i) {
+      const uint32_t row = Mirrors ? mirror(y + (1 - i / 3) * d, v.height) : y + (1 - i / 3) * d;
+      samples[i] = reinterpret_cast<const T*>(columns[i % 3] + uint64_t(row) * pitch)[offset];
     }
   }
 };
 
-template <class T>
-__device__ __forceinline__ void add_pixel(Acc<T>* sums, const Samples<T>& samples, const T* input) {
-  Acc<T> taps[3][3];
+// Adds a warp's rows of one tile, without a branch between them. As each row's samples are used up, those
+// `Ahead` rows further on are loaded.
+template <bool Plain, int Rows, int Ahead, class T>
+__device__ __forceinline__ void add_tile(Acc<T>* sums, T (&samples)[Ahead][9], const Strip<T>& strip,
+                                         const T* input, int top, const Volume& v) {
+  static_assert(Rows % Ahead == 0);
 #pragma unroll
-  for (int i = 0; i < 9; ++i) taps[i / 3][i % 3] = widen(samples.values[2 - i / 3][2 - i % 3]);
-  if (const int edges = samples.edges) {
-    if (edges & kOutside) return;
+  for (int r = 0; r < Rows; ++r) {
+    const int y = top + r;
+    Acc<T> taps[9];
 #pragma unroll
-    for (int i = 0; i < 3; ++i) fold_mirrored(taps[i][0], taps[i][2], edges & kRight, edges & kLeft);
+    for (int i = 0; i < 9; ++i) taps[i] = widen(samples[r % Ahead][i]);
+    if constexpr (!Plain) {
+      if (strip.second_slice != 0) {
+        T more[9];
+        strip.template read<true>(more, y, v, strip.second_slice);
 #pragma unroll
-    for (int i = 0; i < 3; ++i) fold_mirrored(taps[0][i], taps[2][i], edges & kBelow, edges & kAbove);
-  }
-  sums[kRecordBias] += taps[1][1];
+        for (int i = 0; i < 9; ++i) taps[i] += widen(more[i]);
+      }
 #pragma unroll
-  for (int c = 0; c < kRecordChannels; ++c) {
-    const Acc<T> value = widen(input[c * kRows * kWidth]);
+      for (int i = 0; i < 3; ++i)
+        fold_mirrored(taps[3 * i], taps[3 * i + 2], strip.right_mirrored, strip.left_mirrored);
 #pragma unroll
-    for (int i = 0; i < 9; ++i) sums[c * 9 + i] += value * taps[i / 3][i % 3];
+      for (int i = 0; i < 3; ++i) fold_mirrored(taps[i], taps[6 + i], y + strip.d >= v.height, y < strip.d);
+    }
+    // Outside the image the input is zero, so only the bias needs this test.
+    if (Plain || (strip.inside && y < v.height)) sums[kRecordBias] += taps[4];
+#pragma unroll
+    for (int c = 0; c < kRecordChannels; ++c) {
+      const Acc<T> value = widen(input[(c * kRows + r) * kWidth]);
+#pragma unroll
+      for (int i = 0; i < 9; ++i) sums[c * 9 + i] += value * taps[i];
+    }
+    strip.template read<!Plain>(samples[r % Ahead], y + Ahead * (kRows / Rows), v);
   }
 }
 
-template <class T, bool Aligned>
+// A warp takes `Rows` rows of each tile: all of them, or one if the block has a single slice.
+template <class T, int Rows>
 __global__ __launch_bounds__(kWarps * 32, 1) void correlate_kernel(const __grid_constant__ CorrelateParams p,
-                                                                   int64_t tiles) {
+                                                                   int64_t tiles, bool aligned) {
+  static_assert(kRows == kWarps);
+  constexpr int kAhead = Rows == 1 ? 1 : 2, kWarpsPerSlice = kRows / Rows;
   await_previous_kernel();
   const Volume& v = p.volume;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  const int slices_per_block = kWarps / p.warps_per_slice, first_row = warp / slices_per_block;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0),
+            first_row = warp / Rows;
   Digits block{blockIdx.x};
   const int group = block.next(p.records.groups), first_channel = group * kRecordChannels;
-  const int slice =
-      block.next(ceil_div(p.records.slices, slices_per_block)) * slices_per_block + warp % slices_per_block;
-  const int slot = min(slice, p.records.slices - 1) / v.z_taps;
+  const int slice = block.next(ceil_div(p.records.slices, Rows)) * Rows + warp % Rows;
+  const int slot = min(slice, p.records.slices - 1) / v.z_taps, d = p.table[slot].dilation;
   const bool active = slice < p.records.slices && first_channel < p.table[slot].gradient_channels;
   if (!__syncthreads_or(active)) return;
 
-  const int ranges = p.records.parts / p.warps_per_slice;
+  const int ranges = p.records.parts / kWarpsPerSlice;
   const int64_t first_tile = tiles * block.rest / ranges;
   const int tile_count = tiles * (block.rest + 1) / ranges - first_tile;
   T* stages = reinterpret_cast<T*>(dynamic_shared);
-  TileCursor fetched(first_tile, v);
-  auto fetch = [&](int tile) {
-    if (tile < tile_count) {
-      const int x = fetched.left + threadIdx.x % 8 * 4, y = fetched.top + threadIdx.x / 8 % kRows;
-      const int channel = first_channel + threadIdx.x / 64;
-      const T* source = settled(p.input.at<T>(fetched.sample, channel) + fetched.z * v.slice_size() +
-                                int64_t(y) * v.width + x);
+  TileCursor tile(first_tile, v), fetched = tile;
+  const int own_channel = first_channel + threadIdx.x / 64, own_x = threadIdx.x % 8 * 4,
+            own_y = threadIdx.x / 8 % kRows;
+  auto strip_source = [&] {
+    return p.input.at<T>(fetched.sample, own_channel) + fetched.z * v.slice_size() + fetched.left + own_x;
+  };
+  const T* source = strip_source();
+  auto fetch = [&](unsigned index) {
+    if (index < tile_count) {
+      const int y = fetched.top + own_y, count = y < v.height ? v.width - fetched.left - own_x : 0;
+      const T* row = source + int64_t(y) * v.width;
+      T* target = stages + index % kStages * kStageSize + threadIdx.x * 4;
+      auto copy = [&](auto is_aligned) {
 #pragma unroll
-      for (int c = 0; c < kRecordChannels; c += 4) {
-        copy_some_async<4, Aligned>(
-            stages + tile % kStages * kStageSize + c * kRows * kWidth + threadIdx.x * 4,
-            source + c * p.input.channel_stride, y < v.height && channel + c < p.channels ? v.width - x : 0);
-      }
-      fetched.advance(v);
+        for (int c = 0; c < kRecordChannels; c += 4) {
+          copy_some_async<4, is_aligned()>(target + c * kRows * kWidth, row + c * p.input.channel_stride,
+                                           own_channel + c < p.channels ? count : 0);
+        }
+      };
+      aligned ? copy(std::true_type()) : copy(std::false_type());
+      if (fetched.advance(v)) source = strip_source();
     }
     commit_copies();
   };
-  SampleReader<T> reader{
-      p, fetched, tile_count, slot, slice % v.z_taps - v.z_taps / 2, p.table[slot].dilation, first_row};
-  for (int tile = 0; tile < kStages - 1; ++tile) fetch(tile);
-  auto await_tile = [&](int tile) {
-    await_copies<kStages - 2>();
-    // Active and idle warps reach this from different places, which __syncthreads does not allow.
-    asm volatile("barrier.sync 0;" ::: "memory");
-    fetch(tile + kStages - 1);
-  };
-  if (!active) {
-    for (int tile = 0; tile < tile_count; ++tile) await_tile(tile);
-    return;
-  }
+#pragma unroll 1
+  for (int index = 0; index < kStages - 1; ++index) fetch(index);
 
-  // Samples are loaded two rows ahead of their use.
   Acc<T> sums[kRecordSize] = {};
-  Samples<T> a, b, c;
-  reader.start_strip();
-  reader.read(a);
-  reader.read(b);
-  int tile = -1, row = first_row + kRows;
-  const T* input;
-  auto step = [&](const Samples<T>& now, Samples<T>& ahead) {
-    if (row >= kRows) {
-      if (++tile == tile_count) return false;
-      await_tile(tile);
-      row -= kRows;
-      input = stages + tile % kStages * kStageSize + lane;
+#pragma unroll 1
+  for (unsigned index = 0; index < tile_count;) {
+    const Strip<T> strip(p, tile, slot, slice % v.z_taps - v.z_taps / 2, d);
+    const bool adds = active && strip.is_read;
+    T samples[kAhead][9];
+    if (adds) {
+#pragma unroll
+      for (int r = 0; r < kAhead; ++r) strip.template read<true>(samples[r], tile.top + first_row + r, v);
     }
-    reader.read(ahead);
-    add_pixel(sums, now, input + row * kWidth);
-    row += p.warps_per_slice;
-    return true;
-  };
-  while (step(a, c) && step(b, a) && step(c, b)) {
+#pragma unroll 1
+    do {
+      await_copies<kStages - 2>();
+      __syncthreads();
+      fetch(index + kStages - 1);
+      const T* input = stages + index % kStages * kStageSize + first_row * kWidth + lane;
+      const bool plain =
+          strip.is_plain && tile.top >= d && tile.top + kRows + kAhead * kWarpsPerSlice + d <= v.height;
+      if (adds && plain && !is_double<T>) {
+        add_tile<true, Rows>(sums, samples, strip, input, tile.top + first_row, v);
+      } else if (adds) {
+        add_tile<false, Rows>(sums, samples, strip, input, tile.top + first_row, v);
+      }
+    } while (++index < tile_count && !tile.advance(v));
   }
+  if (!active) return;
 
   warp_sum_each<kRecordSize>(sums, lane);
-  Acc<T>* record = p.records.at<Acc<T>>(block.rest * p.warps_per_slice + first_row, slice, group);
+  Acc<T>* record = p.records.at<Acc<T>>(block.rest * kWarpsPerSlice + first_row, slice, group);
 #pragma unroll
   for (int i = 0; i < kRecordSize / 32; ++i) record[lane * (kRecordSize / 32) + i] = sums[i];
 }
@@ -217,11 +207,14 @@ Error launch_correlate(const CorrelateParams& p, const Target& target) {
   int64_t blocks = int64_t(p.records.parts / p.warps_per_slice) * p.records.groups *
                    ceil_div(p.records.slices, kWarps / p.warps_per_slice);
   size_t shared = kStages * kStageSize * sizeof(T);
+  bool aligned = p.input.has_aligned_rows<T>(v);
+  if (p.warps_per_slice == kWarps)
+    return launch<correlate_kernel<T, 1>>(target, blocks, kWarps * 32, shared, p, tiles, aligned);
   if constexpr (!is_double<T>) {
-    if (p.input.has_aligned_rows<T>(v))
-      return launch<correlate_kernel<T, true>>(target, blocks, kWarps * 32, shared, p, tiles);
+    if (p.warps_per_slice == 1)
+      return launch<correlate_kernel<T, kRows>>(target, blocks, kWarps * 32, shared, p, tiles, aligned);
   }
-  return launch<correlate_kernel<T, false>>(target, blocks, kWarps * 32, shared, p, tiles);
+  return strdup("no kernel for this many warps per slice");
 }
 
 }  // namespace

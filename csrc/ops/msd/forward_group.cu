@@ -27,8 +27,8 @@ struct Layout {
   int halo, stage, centre, above[kSlots], below[kSlots];
 };
 
-template <class T, bool Aligned, int B>
-__global__ __launch_bounds__(kThreads, B) void group_kernel(const __grid_constant__ GroupParams p,
+template <class T, bool Aligned>
+__global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constant__ GroupParams p,
                                                             const __grid_constant__ Layout layout) {
   await_previous_kernel();
   const Volume& v = p.volume;
@@ -127,11 +127,9 @@ Error launch_group(const GroupParams& p, const Target& target) {
         layout.below[slot] = row_start(halo + p.dilations[slot]);
       }
       size_t shared = kStages * layout.stage;
-      if (tune("GROUP2", 0))
-        return launch<group_kernel<T, true, 2>>(target, blocks, kThreads, shared, p, layout);  // TUNING
       return p.input.has_aligned_rows<T>(v)
-                 ? launch<group_kernel<T, true, 3>>(target, blocks, kThreads, shared, p, layout)
-                 : launch<group_kernel<T, false, 3>>(target, blocks, kThreads, shared, p, layout);
+                 ? launch<group_kernel<T, true>>(target, blocks, kThreads, shared, p, layout)
+                 : launch<group_kernel<T, false>>(target, blocks, kThreads, shared, p, layout);
     }
   }
   return strdup("these layers cannot be grouped");

@@ -139,7 +139,8 @@ Error launch_chains(const LayerParams& p, const Target& target) {
   split.threads_per_chain = (split.inner + 2 * split.halo) / 4;
   split.chains_per_phase = ceil_div(ceil_div(v.height, p.dilation), Rows);
   int chains = split.chains_per_phase * p.dilation;
-  split.chains_per_block = std::clamp(tune("LAYER_THREADS", kThreads) / split.threads_per_chain, 1, chains);
+  // Small blocks spread more evenly over the multiprocessors.
+  split.chains_per_block = std::clamp(kThreads / 2 / split.threads_per_chain, 1, chains);
   split.blocks_per_slice = ceil_div(chains, split.chains_per_block);
   int64_t blocks = v.batch * v.depth * split.blocks_per_slice * split.segments * p.slots;
   int threads = split.chains_per_block * split.threads_per_chain;
@@ -157,7 +158,7 @@ Error launch_layer(const LayerParams& p, const Target& target) {
         return launch_chains<T, 2, false>(p, target);
       }
       // Long chains load less, but leave fewer threads.
-      bool long_chains = pixels >= kProcessors * kSpan * 4 && p.channels * v.z_taps >= tune("LONG_CHAINS", 3);
+      bool long_chains = pixels >= kProcessors * kSpan * 4;
       return long_chains ? launch_chains<T, 4, true>(p, target) : launch_chains<T, 2, true>(p, target);
     }
   }

@@ -22,6 +22,9 @@ use crate::ops::check::accumulator;
 const MIN_GROUP_CHANNELS: i64 = 10;
 
 fn has_contiguous_planes(tensor: &Tensor) -> bool {
+    if tensor.is_contiguous() {
+        return true;
+    }
     let axes = tensor.size().into_iter().zip(tensor.stride()).skip(2).rev();
     axes.into_iter()
         .try_fold(1, |expected, (size, stride)| (size == 1 || stride == expected).then_some(expected * size))
@@ -188,7 +191,7 @@ impl<'a> Launches<'a> {
         let list = self.list(|index| gradients.weights[index].as_ref(), Some(gradients));
         let channels = self.plan.layers[list.len() - 1].channels;
         let (slices, groups) = (self.plan.slots() * z_taps, ceil_div(channels, RECORD_CHANNELS));
-        let warps_per_slice = 8 / (slices.min(8) as u64).next_power_of_two() as i64;
+        let warps_per_slice = if slices <= 3 || self.plan.kind == Kind::Double { 8 } else { 1 };
 
         // One block fits a multiprocessor. Several waves even out unequal blocks, if each still has much to do.
         let groups_of =

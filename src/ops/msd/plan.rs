@@ -1,5 +1,7 @@
 //! The check and shape rule of the MSD operators, for every device. A *slot* is one output channel of one layer.
 
+use std::fmt;
+
 use tch::{Kind, Tensor};
 
 use crate::dispatch::{Args, Dim, empty, shape};
@@ -43,6 +45,19 @@ impl Volume {
 
     pub fn taps(&self) -> i64 {
         9 * i64::from(self.z_taps)
+    }
+}
+
+/// `weight` of a convolution, or `weights[3]` of a block. Only an error spells it out.
+struct Name {
+    one: &'static str,
+    index: Option<usize>,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.one)?;
+        self.index.map_or(Ok(()), |index| write!(f, "s[{index}]"))
     }
 }
 
@@ -98,13 +113,12 @@ impl<'a> Plan<'a> {
     }
 
     fn add_layer(&mut self, weight: &'a Tensor, dilation: i64, index: Option<usize>) -> Result<()> {
-        let name = |one: &str| index.map_or_else(|| one.into(), |index| format!("{one}s[{index}]"));
+        let name = |one| Name { one, index };
         let (first_slot, got) = (self.slots(), shape(weight)?);
         let channels = (&self.shape[1] + first_slot).get()?;
         let width = got.first().map_or(Ok(1), Dim::get)?.max(1);
-        let mut expected = vec![Dim::from(3); self.shape.len()];
-        (expected[0], expected[1]) = (width.into(), channels.into());
-        check::has_kind_and_shape(name("weight"), weight, self.kind, &expected)?;
+        let expected = [width, channels, 3, 3, 3].map(Dim::from);
+        check::has_kind_and_shape(name("weight"), weight, self.kind, &expected[..self.shape.len()])?;
         let total = channels.saturating_add(width);
         require!(total <= MAX_EXTENT, name("weight"), "at most {MAX_EXTENT} channels in all", total);
 
