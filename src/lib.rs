@@ -28,3 +28,10 @@ pub use autocast::Autocast;
 pub use error::{Error, Result};
 pub use library::{f_init, init, load_library};
 pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};
+
+/// Makes the manual's code part of the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/custom-ops.md")]
+#[doc = include_str!("../docs/torchscript.md")]
+struct Manual;

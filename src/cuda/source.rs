@@ -56,7 +56,11 @@ fn element_types(kind: Kind) -> Result<(&'static str, &'static str)> {
         Kind::Int => ("int32_t", "int64_t"),
         Kind::Int64 => ("int64_t", "int64_t"),
         other => {
-            return Err(Error::argument("element", "a real, integer or bool type", format_args!("{other:?}")));
+            return Err(Error::argument(
+                "element",
+                "a real, integer or bool type",
+                format_args!("{other:?}"),
+            ));
         }
     })
 }

@@ -157,7 +157,7 @@ fn a_failed_graph_capture_leaves_the_device_working() {
     assert!(Graph::capture(CUDA, || Ok((&x + 1.0).f_double_value(&[0])?)).is_err());
     still_works();
     assert_error(
-        Graph::capture(CUDA, || Ok(drop(Stream::current(CUDA)?.synchronize()))),
+        Graph::capture(CUDA, || Ok(Stream::current(CUDA)?.synchronize().is_ok())),
         &["cannot be captured"],
     );
     still_works();
