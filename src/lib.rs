@@ -27,7 +27,15 @@ mod ops;
 pub use autocast::Autocast;
 pub use error::{Error, Result};
 pub use library::{f_init, init, load_library};
+pub use ops::batch_norm::{BatchNormOptions, batch_norm, batch_norm_eval, f_batch_norm, f_batch_norm_eval};
+pub use ops::columns::{
+    col2im, col2im_out, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im2col, im2col_out,
+};
+pub use ops::conv::{depthwise_conv2d, f_depthwise_conv2d};
+pub use ops::irnn::{f_irnn, f_irnn_directions, irnn, irnn_directions};
 pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};
+pub use ops::ncrelu::{f_ncrelu, ncrelu};
+pub use ops::window::Window;
 
 /// Makes the manual's code part of the tests.
 #[cfg(doctest)]

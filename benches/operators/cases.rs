@@ -1,7 +1,9 @@
 //! What is timed.
 
+use Layout::{Nchw, Nhwc};
 use tch::Kind::{BFloat16 as BF16, Float as F32};
 use tch::{Device, Kind, Tensor};
+use tch_ops::{BatchNormOptions, Window};
 
 use crate::reference;
 
@@ -92,16 +94,172 @@ fn msd_conv(shape: Shape, dilation: i64, kind: Kind) -> Case {
     Case { flops: 18.0 * product(shape), ..case }
 }
 
+fn irnn(shape: Shape, kind: Kind) -> Case {
+    let parameter = move |device| randn(&[4, shape[1]], 1.0, kind, device);
+    Case::new(
+        name("irnn", shape, "", kind),
+        move |device| {
+            vec![randn(shape, 1.0, kind, device), parameter(device).tanh() * 0.8, parameter(device)]
+        },
+        |t| tch_ops::irnn(&t[0], &t[1], &t[2]),
+        |t| reference::irnn(&t[0], &t[1], &t[2]),
+    )
+}
+
+fn ncrelu(shape: Shape, kind: Kind) -> Case {
+    let inputs = move |device| vec![randn(shape, 1.0, kind, device)];
+    Case::new(
+        name("ncrelu", shape, "", kind),
+        inputs,
+        |t| tch_ops::ncrelu(&t[0]),
+        |t| reference::ncrelu(&t[0]),
+    )
+}
+
+/// Padded so that stride 1 keeps the size.
+fn same(kernel: [i64; 2], stride: [i64; 2]) -> Window {
+    Window { stride, padding: kernel.map(|side| side / 2), ..Default::default() }
+}
+
+fn im2col(shape: Shape, kernel: i64, stride: i64, kind: Kind) -> Case {
+    let window = same([kernel; 2], [stride; 2]);
+    let case = Case::new(
+        name("im2col", shape, &format!("k{kernel} s{stride}"), kind),
+        move |device| vec![randn(shape, 1.0, kind, device)],
+        move |t| tch_ops::im2col(&t[0], [kernel; 2], window).flatten(1, 3).flatten(2, 3),
+        move |t| t[0].im2col([kernel; 2], window.dilation, window.padding, window.stride),
+    );
+    Case { rereads: false, ..case }
+}
+
+fn col2im(shape: Shape, kind: Kind) -> Case {
+    let window = same([shape[2], shape[3]], [1; 2]);
+    let case = Case::new(
+        name("col2im", shape, "", kind),
+        move |device| vec![randn(shape, 1.0, kind, device)],
+        move |t| tch_ops::col2im(&t[0], None, window),
+        move |t| {
+            t[0].flatten(1, 3).flatten(2, 3).col2im(
+                &shape[4..],
+                &shape[2..4],
+                window.dilation,
+                window.padding,
+                window.stride,
+            )
+        },
+    );
+    Case { rereads: false, ..case }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    Nchw,
+    Nhwc,
+}
+
+impl Layout {
+    fn of(self, tensor: Tensor) -> Tensor {
+        if self == Nchw { tensor } else { tensor.movedim(1, -1).contiguous().movedim(-1, 1) }
+    }
+
+    fn name(self) -> &'static str {
+        if self == Nchw { "nchw" } else { "nhwc" }
+    }
+}
+
+/// `fused` adds a residual and a ReLU.
+fn batch_norm(shape: Shape, kind: Kind, layout: Layout, fused: bool) -> Case {
+    Case::new(
+        name(
+            "batch_norm",
+            shape,
+            &format!("{}{}", if fused { "add relu " } else { "" }, layout.name()),
+            kind,
+        ),
+        move |device| {
+            let (data, parameter) =
+                (|| layout.of(randn(shape, 1.0, kind, device)), || randn(&shape[1..2], 1.0, F32, device));
+            [data(), parameter(), parameter()].into_iter().chain(fused.then(data)).collect()
+        },
+        move |t| {
+            let options = BatchNormOptions { residual: t.get(3), relu: fused, ..Default::default() };
+            tch_ops::batch_norm(&t[0], t.get(1), t.get(2), options).0
+        },
+        |t| {
+            let y = t[0].batch_norm(t.get(1), t.get(2), None, None, true, 0.1, 1e-5, true);
+            t.get(3).into_iter().fold(y, |y, residual| (y + residual).relu())
+        },
+    )
+}
+
+pub fn depthwise(
+    shape: [i64; 4],
+    kernel: [i64; 2],
+    stride: [i64; 2],
+    kind: Kind,
+    layout: Layout,
+    bias: bool,
+) -> Case {
+    let (window, channels) = (same(kernel, stride), shape[1]);
+    let note = format!(
+        "k{}x{} s{} {}{}",
+        kernel[0],
+        kernel[1],
+        stride[0],
+        if bias { "bias " } else { "" },
+        layout.name()
+    );
+    let case = Case::new(
+        name("depthwise_conv2d", &shape, &note, kind),
+        move |device| {
+            let weight =
+                randn(&[channels, 1, kernel[0], kernel[1]], product(&kernel).powf(-0.5), kind, device);
+            let tensors = [randn(&shape, 1.0, kind, device), weight].map(|tensor| layout.of(tensor));
+            tensors.into_iter().chain(bias.then(|| randn(&[channels], 1.0, kind, device))).collect()
+        },
+        move |t| tch_ops::depthwise_conv2d(&t[0], &t[1], t.get(2), window),
+        move |t| t[0].conv2d(&t[1], t.get(2), stride, window.padding, window.dilation, channels),
+    );
+    Case { flops: 2.0 * product(&shape) * product(&kernel) / product(&stride), ..case }
+}
+
 pub fn for_device(device: Device) -> Vec<Case> {
     if !device.is_cuda() {
-        return vec![msd_block(&[1, 1, 256, 256], 30, 1, F32), msd_conv(&[1, 32, 256, 256], 5, F32)];
+        return vec![
+            msd_block(&[1, 1, 256, 256], 30, 1, F32),
+            msd_conv(&[1, 32, 256, 256], 5, F32),
+            irnn(&[4, 32, 128, 128], F32),
+            ncrelu(&[8, 64, 56, 56], F32),
+            batch_norm(&[8, 64, 56, 56], F32, Nchw, true),
+        ];
     }
     vec![
         msd_block(&[4, 1, 512, 512], 100, 1, F32),
         msd_block(&[4, 1, 512, 512], 100, 1, BF16),
+        msd_block(&[4, 1, 512, 512], 200, 1, F32),
         msd_block(&[16, 1, 128, 128], 30, 1, F32),
         msd_block(&[4, 5, 256, 256], 50, 2, F32),
         msd_block(&[1, 1, 96, 96, 96], 30, 1, F32),
         msd_conv(&[8, 32, 512, 512], 5, F32),
+        irnn(&[16, 32, 256, 256], F32),
+        irnn(&[16, 32, 256, 256], BF16),
+        irnn(&[4, 512, 13, 13], F32),
+        ncrelu(&[64, 128, 112, 112], F32),
+        im2col(&[32, 64, 56, 56], 3, 1, F32),
+        im2col(&[64, 3, 224, 224], 7, 2, BF16),
+        col2im(&[32, 64, 3, 3, 56, 56], F32),
+        batch_norm(&[128, 64, 112, 112], F32, Nchw, false),
+        batch_norm(&[128, 1024, 14, 14], BF16, Nchw, false),
+        batch_norm(&[128, 256, 56, 56], BF16, Nhwc, false),
+        batch_norm(&[128, 256, 56, 56], BF16, Nhwc, true),
+        depthwise([128, 144, 56, 56], [3, 3], [1, 1], F32, Nchw, false),
+        depthwise([128, 144, 56, 56], [3, 3], [1, 1], BF16, Nhwc, false),
+        depthwise([128, 96, 56, 56], [7, 7], [1, 1], F32, Nchw, false),
+        depthwise([128, 96, 56, 56], [7, 7], [1, 1], BF16, Nhwc, true),
+        depthwise([256, 32, 40, 400], [7, 3], [2, 1], F32, Nchw, false),
+        depthwise([64, 384, 32, 32], [13, 13], [1, 1], BF16, Nchw, false),
+        depthwise([64, 384, 32, 32], [31, 31], [1, 1], F32, Nchw, false),
+        depthwise([64, 384, 32, 32], [31, 31], [1, 1], BF16, Nchw, false),
+        depthwise([64, 128, 56, 56], [51, 5], [1, 1], BF16, Nchw, false),
     ]
 }

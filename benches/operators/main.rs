@@ -2,8 +2,10 @@
 //! `docs/performance.md` describes the method.
 
 mod cases;
+#[allow(dead_code, reason = "some built-ins are quicker than the reference")]
 #[path = "../../tests/suite/reference.rs"]
 mod reference;
+mod sweeps;
 mod timing;
 
 use anyhow::{Result, ensure};
@@ -34,7 +36,8 @@ fn relative_error(ours: &[Tensor], theirs: &[Tensor]) -> f64 {
     ours.iter().zip(theirs).map(error).max_by(f64::total_cmp).unwrap_or(0.0)
 }
 
-fn run(case: &Case, device: Device, ceilings: &Ceilings) -> Result<()> {
+/// Prints the case's rows, and returns how many times faster it trains.
+fn run(case: &Case, device: Device, ceilings: &Ceilings, with_forward: bool) -> Result<f64> {
     tch::manual_seed(0);
     let inputs = (case.inputs)(device);
     let incoming = (case.ours)(&inputs).randn_like();
@@ -52,10 +55,12 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings) -> Result<()> {
     type Step<'a> = &'a dyn Fn(&Contender) -> tch_ops::Result<Vec<Tensor>>;
     let modes: [(_, Step, _, _); 2] =
         [("forward", &forward, read + written, 1.0), ("train", &train, train_bytes, 3.0)];
-    for (mode, step, moved, passes) in modes {
+    let mut ratio = 0.0;
+    for (mode, step, moved, passes) in modes.into_iter().skip(usize::from(!with_forward)) {
         let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
             measure(device, || step(&case.builtin))?;
         let Measured { seconds: ours, peak_bytes: our_peak, results } = measure(device, || step(&case.ours))?;
+        ratio = theirs / ours;
         let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind());
         let megabytes =
             |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
@@ -64,22 +69,25 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings) -> Result<()> {
             case.name,
             theirs * 1e6,
             ours * 1e6,
-            theirs / ours,
+            ratio,
             100.0 * floor / ours,
             megabytes(their_peak),
             megabytes(our_peak),
             relative_error(&results, &expected),
         );
     }
-    Ok(())
+    Ok(ratio)
 }
 
 /// The host's cost of one call, which is all that matters for a tiny tensor.
 fn tiny_calls(device: Device) {
     let ones = |shape: &[i64]| Tensor::ones(shape, (Kind::Float, device));
     let (x, weight) = (ones(&[1, 1, 4, 4]), ones(&[1, 1, 3, 3]));
-    let calls: [(&str, &dyn Fn() -> Tensor); _] =
-        [("tch's relu", &|| x.relu()), ("msd_conv", &|| tch_ops::msd_conv(&x, &weight, None, 1, true))];
+    let calls: [(&str, &dyn Fn() -> Tensor); _] = [
+        ("tch's relu", &|| x.relu()),
+        ("ncrelu", &|| tch_ops::ncrelu(&x)),
+        ("msd_conv", &|| tch_ops::msd_conv(&x, &weight, None, 1, true)),
+    ];
     let seconds = timing::per_call(device, &calls.map(|(_, call)| call));
     println!("\n| Call on a 1x1x4x4 tensor | µs | Against relu |\n|---|--:|--:|");
     for ((name, _), time) in calls.iter().zip(&seconds) {
@@ -94,7 +102,9 @@ fn main() -> Result<()> {
     let device =
         if options.cpu || Stream::current(Device::Cuda(0)).is_err() { Device::Cpu } else { Device::Cuda(0) };
     let cases: Vec<_> = cases::for_device(device).into_iter().filter(|case| chosen(&case.name)).collect();
-    ensure!(!cases.is_empty() || chosen("tiny calls"), "no case on {device:?} has such a name");
+    let sweeps: Vec<_> =
+        sweeps::all().into_iter().filter(|(name, _)| device.is_cuda() && chosen(name)).collect();
+    ensure!(cases.len() + sweeps.len() > 0 || chosen("tiny calls"), "no case on {device:?} has such a name");
     if device.is_cuda() {
         tch::Cuda::cudnn_set_benchmark(true);
         Tf32::OFF.set()?;
@@ -103,7 +113,19 @@ fn main() -> Result<()> {
     println!("{device:?}: {ceilings}\n");
     println!("| Case | Mode | tch µs | Ours µs | Ratio | Of floor | tch MB | Ours MB | Error |");
     println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
-    cases.iter().try_for_each(|case| run(case, device, &ceilings))?;
+    cases.iter().try_for_each(|case| run(case, device, &ceilings, true).map(drop))?;
+    let mut summary =
+        String::from("\n| Sweep | Layers | Training, geometric mean | Worst layer |\n|---|--:|--:|--:|\n");
+    for (name, cases) in &sweeps {
+        let ratios =
+            cases.iter().map(|case| run(case, device, &ceilings, false)).collect::<Result<Vec<_>>>()?;
+        let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
+        let worst = ratios.iter().copied().fold(f64::INFINITY, f64::min);
+        summary += &format!("| {name} | {} | {mean:.2}x | {worst:.2}x |\n", ratios.len());
+    }
+    if !sweeps.is_empty() {
+        print!("{summary}");
+    }
     if chosen("tiny calls") {
         tiny_calls(device);
     }

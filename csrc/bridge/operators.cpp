@@ -65,6 +65,10 @@ struct RustKernel final : c10::OperatorKernel {
       });
     }
 
+    // The outputs have their type by now, so what computes them must not be cast again.
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(stage == Stage::Autograd ? DispatchKeySet()
+                                                                            : c10::autocast_dispatch_keyset);
+
     // TorchScript's stack holds more than this call's arguments.
     Stack values = torch::jit::pop(*stack, arguments.size());
     call_rust([&] { return callback(definition, stage, &values); });

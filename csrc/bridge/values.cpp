@@ -9,7 +9,7 @@
 
 namespace tch_ops {
 
-enum class Tag : int32_t { None, Bool, Int, SymInt, Float, Str, Tensor, Ints, Floats, Tensors };
+enum class Tag : int32_t { None, Bool, Int, SymInt, Float, Str, Tensor, Ints, Floats, Tensors, Bools };
 
 // One value in transit. Tensors and symbolic integers are lent by `pointer`.
 struct Value {
@@ -65,6 +65,8 @@ c10::IValue to_ivalue(const Value& value) {
     }
     case Tag::Floats:
       return to_list<double>(value);
+    case Tag::Bools:
+      return to_list<bool>(value);
     case Tag::Tensors:
       return to_list<at::Tensor>(value);
   }
@@ -101,6 +103,7 @@ Value from_ivalue(const c10::IValue& value) {
     int64_t length = value.toListRef().size();
     if (value.isTensorList()) return {Tag::Tensors, length};
     if (value.isIntList() || value.isSymIntList()) return {Tag::Ints, length};
+    if (value.isBoolList()) return {Tag::Bools, length};
     if (value.isDoubleList()) return {Tag::Floats, length};
   }
   TORCH_CHECK(false, "values of type ", value.type()->repr_str(), " are not supported");

@@ -5,14 +5,23 @@
 
 namespace tch_ops {
 
+// L2 gives up first what is read for the last time.
+enum class Reuse { Likely, Never };
+
 // Copies N aligned elements, or writes zeros without reading unless `present`.
-template <int N, class T>
+template <int N, Reuse reuse = Reuse::Likely, class T>
 __device__ void copy_async(T* shared, const T* global, bool present = true) {
   constexpr int kBytes = N * sizeof(T);
   auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   if constexpr (kBytes > 16) {
     copy_async<N / 2>(shared, global, present);
     copy_async<N / 2>(shared + N / 2, global + N / 2, present);
+  } else if constexpr (kBytes == 16 && reuse == Reuse::Never) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address),
+                 "l"(global), "r"(present ? 16 : 0), "l"(policy)
+                 : "memory");
   } else if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
                  "r"(present ? 16 : 0)

@@ -26,6 +26,11 @@ __device__ A relu(A value) {
   return value <= A(0) ? A(0) : value;
 }
 
+__device__ inline float relu(float value) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+  return value;
+}
+
 // Hides how a pointer to global memory was computed. nvcc then adds a 32-bit index to it in one instruction,
 // where it would otherwise redo the whole 64-bit sum for each access.
 template <class T>
@@ -77,6 +82,56 @@ __device__ void store(T* target, const Pack<T, N>& pack) {
     memcpy(&word, reinterpret_cast<const char*>(&pack) + i * sizeof(Word), sizeof(Word));
     reinterpret_cast<Word*>(target)[i] = word;
   }
+}
+
+// One predicated access of global memory, where a condition might become a branch. What is absent reads as
+// zero.
+template <int N, class T>
+__device__ Pack<T, N> load_if(uint32_t present, const T* source) {
+  uint32_t words[2] = {};
+  static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8);
+  if constexpr (N * sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+                 : "+r"(words[0])
+                 : "l"(source), "r"(present));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(source), "r"(present));
+  }
+  Pack<T, N> pack;
+  memcpy(&pack, words, sizeof(pack));
+  return pack;
+}
+
+template <int N, class T>
+__device__ void store_if(uint32_t present, T* target, const Pack<T, N>& pack) {
+  uint32_t words[2];
+  static_assert(sizeof(pack) == 4 || sizeof(pack) == 8);
+  memcpy(words, &pack, sizeof(pack));
+  if constexpr (sizeof(pack) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%1], %0; }" ::"r"(words[0]),
+                 "l"(target), "r"(present)
+                 : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%2], {%0, %1}; }" ::"r"(words[0]),
+        "r"(words[1]), "l"(target), "r"(present)
+        : "memory");
+  }
+}
+
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// For results that would otherwise push an input out of L2 before its next use.
+template <int N, class T>
+__device__ void store_streaming(T* target, const Pack<T, N>& pack) {
+  Bits<sizeof(pack)> word;
+  static_assert(sizeof(word) == sizeof(pack));
+  memcpy(&word, &pack, sizeof(word));
+  __stcs(reinterpret_cast<decltype(word)*>(target), word);
 }
 
 template <int N, class T>

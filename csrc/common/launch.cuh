@@ -7,9 +7,11 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <string>
 
 #include "common/element.cuh"
+#include "common/index.cuh"
 
 namespace tch_ops {
 
@@ -48,6 +50,34 @@ __host__ auto with_flag(bool flag, Body&& body) {
   return flag ? body(std::true_type()) : body(std::false_type());
 }
 
+template <int Value>
+using Int = std::integral_constant<int, Value>;
+
+// The most elements, up to 16 bytes' worth, that divide `count` and to which every pointer is aligned.
+template <class T>
+int alignment_of(std::initializer_list<const void*> pointers, int64_t count) {
+  uint64_t bits = count * sizeof(T) | 16;
+  for (const void* pointer : pointers) bits |= reinterpret_cast<uintptr_t>(pointer);
+  return (bits & -bits) / sizeof(T);
+}
+
+// Calls `body` with a pack's size as a constant: 16 bytes, four halves, or one element. f64 only has to be
+// right.
+template <class T, class Body>
+Error with_widest_pack(int alignment, Body&& body) {
+  if constexpr (sizeof(T) == 2) {
+    if (alignment == 8) return body(Int<8>());
+  }
+  if constexpr (sizeof(T) <= 4) {
+    if (alignment == 4) return body(Int<4>());
+  }
+  return body(Int<1>());
+}
+
+inline int tune(const char* name, int fallback) {
+  return getenv(name) ? atoi(getenv(name)) : fallback;
+}  // TUNING
+
 inline Error describe(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // or libtorch would report it again
@@ -67,32 +97,55 @@ __device__ inline void await_previous_kernel() {
 
 extern __shared__ __align__(128) char dynamic_shared[];
 
-template <auto Kernel, class... Arguments>
+// Lets a kernel use all shared memory, once per device. Gives the PTX version that it was compiled for.
+template <auto Kernel>
+Error prepare(const Target& target, int& version) {
+  static std::atomic<int> versions[128];
+  if ((version = versions[target.device])) return nullptr;
+  cudaFuncAttributes attributes;
+  int most = 0;
+  if (Error error = describe(cudaFuncGetAttributes(&attributes, Kernel))) return error;
+  cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
+  most -= attributes.sharedSizeBytes;
+  if (Error error =
+          describe(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most))) {
+    return error;
+  }
+  versions[target.device] = version = attributes.ptxVersion;
+  return nullptr;
+}
+
+// How many blocks of a kernel the card runs at once; 0 if it cannot tell.
+template <auto Kernel>
+int resident_blocks(const Target& target, int threads, size_t shared_bytes) {
+  int version, processors = 0, each = 0;
+  free(prepare<Kernel>(target, version));
+  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, target.device);
+  free(describe(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, Kernel, threads, shared_bytes)));
+  return processors * each;
+}
+
+// `Together` makes all blocks run at once, so that they may wait for each other.
+enum class Start { Early, Together };
+
+template <auto Kernel, Start start = Start::Early, class... Arguments>
 Error launch(const Target& target, int64_t blocks, dim3 threads, size_t shared_bytes,
              const Arguments&... arguments) {
   if (blocks == 0) return nullptr;
   if (blocks > INT32_MAX) return strdup("the tensor is too large for one launch");
+  int version;
+  if (Error error = prepare<Kernel>(target, version)) return error;
 
-  // The PTX version that this kernel was compiled for, per device; 0 until its first launch there.
-  static std::atomic<int> versions[128];
-  int version = versions[target.device];
-  if (version == 0) {
-    cudaFuncAttributes attributes;
-    int most = 0;
-    if (Error error = describe(cudaFuncGetAttributes(&attributes, Kernel))) return error;
-    cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
-    most -= attributes.sharedSizeBytes;
-    if (Error error =
-            describe(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most))) {
-      return error;
-    }
-    versions[target.device] = version = attributes.ptxVersion;
+  cudaLaunchAttribute attribute{};
+  if (start == Start::Together) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
   }
-
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{dim3(blocks), threads, shared_bytes, target.stream, &early, version >= 90};
+  const bool has_attribute = start == Start::Together || version >= 90;
+  cudaLaunchConfig_t config{dim3(blocks), threads, shared_bytes, target.stream, &attribute, has_attribute};
   return describe(cudaLaunchKernelEx(&config, Kernel, arguments...));
 }
 

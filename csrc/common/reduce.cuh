@@ -14,6 +14,16 @@ __device__ A warp_sum(A value) {
   return value;
 }
 
+// Thread 0 gets the block's sum. The block has whole warps, and `scratch` a place for each.
+template <class A>
+__device__ A block_sum(A value, A* scratch) {
+  value = warp_sum(value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_sum(threadIdx.x < blockDim.x / 32 ? scratch[threadIdx.x] : A(0));
+}
+
 // Sums each of N values over the warp with about N shuffles instead of 5 N. Afterwards lane l holds the sum
 // of value l * (N / 32) + i in values[i], for i < N / 32.
 template <int N, int Distance = 16, class A>

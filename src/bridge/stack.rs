@@ -23,6 +23,7 @@ pub(crate) enum Tag {
     Ints,
     Floats,
     Tensors,
+    Bools,
 }
 
 /// `Value` of `values.cpp`.
@@ -38,6 +39,10 @@ pub(crate) struct RawValue {
 impl RawValue {
     pub fn of_int(integer: i64) -> Self {
         Self { tag: Tag::Int, integer, ..Self::default() }
+    }
+
+    fn of_bool(flag: bool) -> Self {
+        Self { tag: Tag::Bool, ..Self::of_int(flag.into()) }
     }
 
     fn of_float(real: f64) -> Self {
@@ -102,8 +107,10 @@ impl Stack {
     pub fn push(&mut self, value: &Value) -> Result<()> {
         match value {
             Value::None => self.push_raw(RawValue::default()),
-            Value::Bool(flag) => {
-                self.push_raw(RawValue { tag: Tag::Bool, ..RawValue::of_int((*flag).into()) })
+            Value::Bool(flag) => self.push_raw(RawValue::of_bool(*flag)),
+            Value::Bools(flags) => {
+                let elements: Vec<_> = flags.iter().copied().map(RawValue::of_bool).collect();
+                self.push_raw(RawValue::of_slice(Tag::Bools, &elements))
             }
             Value::Int(dim) => self.push_raw(dim.as_raw()?),
             Value::Float(real) => self.push_raw(RawValue::of_float(*real)),
@@ -153,6 +160,7 @@ impl Stack {
                     Value::Str(String::from_utf8_lossy(bytes).into_owned())
                 }
                 Tag::Ints => Value::Ints(self.read_list(index, |raw| Dim::from_raw(raw))?),
+                Tag::Bools => Value::Bools(self.read_list(index, |raw| raw.integer != 0)?),
                 Tag::Floats => Value::Floats(self.read_list(index, |raw| raw.real)?),
                 Tag::Tensors => {
                     let tensors: Option<_> = self.read_tensors(index)?.into_iter().collect();

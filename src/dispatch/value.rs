@@ -29,6 +29,8 @@ pub enum Value {
     Floats(Vec<f64>),
     /// `Tensor[]`
     Tensors(Vec<Tensor>),
+    /// `bool[]`, which some of libtorch's own operators take.
+    Bools(Vec<bool>),
 }
 
 impl Value {
@@ -59,6 +61,7 @@ impl Value {
             Value::Str(text) => Value::Str(text.clone()),
             Value::Ints(dims) => Value::Ints(dims.clone()),
             Value::Floats(reals) => Value::Floats(reals.clone()),
+            Value::Bools(flags) => Value::Bools(flags.clone()),
         }
     }
 
@@ -73,6 +76,7 @@ impl Value {
             Value::Ints(_) => "a list of ints",
             Value::Floats(_) => "a list of floats",
             Value::Tensors(_) => "a list of tensors",
+            Value::Bools(_) => "a list of bools",
         }
     }
 }

@@ -2,8 +2,19 @@
 //!
 //! A layer holds only its variables, so `VarStore::half`, `set_device` and `load` all reach it.
 
+mod batch_norm;
+mod conv;
+mod irnn;
 mod msd;
 
+pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm, f_batch_norm};
+pub use conv::{DepthwiseConfig, DepthwiseConv2d, depthwise_conv2d, f_depthwise_conv2d};
+pub use irnn::{SpatialIrnn, SpatialIrnnConfig, f_spatial_irnn, spatial_irnn};
+pub use msd::checkpoint::{MsdModel, f_load_msd, load_msd};
+pub use msd::models::{
+    MsdLoss, MsdRegression, MsdSegmentation, Scaling, f_msd_regression, f_msd_segmentation, msd_regression,
+    msd_segmentation,
+};
 pub use msd::{MsdBlock, MsdConfig, MsdNetwork, f_msd_block, f_msd_network, msd_block, msd_network};
 
 /// Implements tch's `Module` as the panicking form of `f_forward`.
@@ -18,3 +29,20 @@ macro_rules! modules {
     )*};
 }
 use modules;
+
+/// Defines `name`, the panicking twin of the constructor `f_name`. The path comes before the listed arguments.
+macro_rules! panicking {
+    ($name:ident = $fallible:ident($($argument:ident: $type:ty),*) -> $layer:ty) => {
+        #[doc = concat!("[`", stringify!($fallible), "`], panicking on an error.")]
+        #[track_caller]
+        pub fn $name<'a>(path: impl std::borrow::Borrow<tch::nn::Path<'a>>, $($argument: $type),*) -> $layer {
+            $crate::error::or_panic($fallible(path, $($argument),*))
+        }
+    };
+}
+use panicking;
+
+/// Runs a constructor, and names it in its errors.
+fn build<Layer>(name: &str, make: impl FnOnce() -> crate::Result<Layer>) -> crate::Result<Layer> {
+    make().map_err(|error| error.within(name))
+}

@@ -1,6 +1,7 @@
 //! Checks that many operators share. They work on symbolic sizes.
 
 use std::fmt::Display;
+use std::ops::RangeBounds;
 
 use tch::{Kind, Tensor};
 
@@ -32,4 +33,16 @@ pub fn has_kind_and_shape(name: impl Display, tensor: &Tensor, kind: Kind, expec
 /// The type in which sums of `kind` are kept.
 pub fn accumulator(kind: Kind) -> Kind {
     if kind == Kind::Double { kind } else { Kind::Float }
+}
+
+/// The type and shape of a floating tensor whose rank is one of `ranks`, as `expected` spells them.
+pub fn floating_shape(
+    name: &str,
+    tensor: &Tensor,
+    ranks: impl RangeBounds<usize>,
+    expected: &str,
+) -> Result<(Kind, Vec<Dim>)> {
+    let (kind, shape) = (floating(name, tensor)?, shape(tensor)?);
+    require!(ranks.contains(&shape.len()), name, "the shape {expected}", format_args!("{shape:?}"));
+    Ok((kind, shape))
 }

@@ -5,19 +5,28 @@ use std::ops::AddAssign;
 
 use tch::{Device, Kind, Tensor};
 
+use crate::bridge::parallel_for_each;
 use crate::{Error, Result};
 
 pub trait Real: num_traits::Float + Sum + AddAssign + Send + Sync + 'static {
     const KIND: Kind;
     fn as_f64(self) -> f64;
+
+    fn rounded(value: f64) -> Self {
+        num_traits::cast(value).unwrap_or(Self::nan())
+    }
+
     /// The value as it would be read back from a tensor of `kind`.
     fn stored_as(self, kind: Kind) -> Self;
 
     /// Keeps NaN, which `max` would drop.
     #[inline(always)]
     fn relu(self) -> Self {
-        if self <= Self::zero() { Self::zero() } else { self }
+        self.unless(self <= Self::zero())
     }
+
+    /// Zero if `blocked`. It takes no branch, which data of random signs would mispredict.
+    fn unless(self, blocked: bool) -> Self;
 
     /// `self + a * b`. Without the instruction, `mul_add` is a slow library call.
     #[inline(always)]
@@ -30,6 +39,10 @@ impl Real for f32 {
     const KIND: Kind = Kind::Float;
     fn as_f64(self) -> f64 {
         self.into()
+    }
+    #[inline(always)]
+    fn unless(self, blocked: bool) -> Self {
+        Self::from_bits(self.to_bits() & u32::from(blocked).wrapping_sub(1))
     }
     fn stored_as(self, kind: Kind) -> Self {
         match kind {
@@ -44,6 +57,10 @@ impl Real for f64 {
     const KIND: Kind = Kind::Double;
     fn as_f64(self) -> f64 {
         self
+    }
+    #[inline(always)]
+    fn unless(self, blocked: bool) -> Self {
+        Self::from_bits(self.to_bits() & u64::from(blocked).wrapping_sub(1))
     }
     fn stored_as(self, _: Kind) -> Self {
         self
@@ -82,6 +99,9 @@ impl<F: Real> Values<F> {
     }
 }
 
+// SAFETY: a shared reference gives only a slice that nothing writes to.
+unsafe impl<F: Sync> Sync for Values<F> {}
+
 impl<F> std::ops::Deref for Values<F> {
     type Target = [F];
 
@@ -91,13 +111,24 @@ impl<F> std::ops::Deref for Values<F> {
     }
 }
 
+/// A large output is fresh from the system, and faulting it in by small pages can cost more than computing it.
+fn prefer_huge_pages(address: usize, bytes: usize) {
+    const PAGE: usize = 2 << 20;
+    let (start, end) = (address.next_multiple_of(PAGE), (address + bytes) / PAGE * PAGE);
+    if bytes >= 8 * PAGE {
+        // SAFETY: this advice changes no contents, and a refusal changes nothing at all.
+        unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_HUGEPAGE) };
+    }
+}
+
 /// Lets `write` set all of an output's values, in row-major order. The output must overlap no input.
 /// If it is contiguous and of type `F`, `write` sees its present values.
 pub fn fill<F: Real, T>(output: &mut Tensor, write: impl FnOnce(&mut [F]) -> Result<T>) -> Result<T> {
     let direct = output.f_kind()? == F::KIND && output.is_contiguous();
     let buffer =
         if direct { output.shallow_clone() } else { Tensor::f_empty(output.size(), (F::KIND, Device::Cpu))? };
-    let (start, length) = start_of(&buffer)?;
+    let (start, length) = start_of::<F>(&buffer)?;
+    prefer_huge_pages(start.addr(), length * size_of::<F>());
     // SAFETY: the buffer is contiguous and of type `F`, for which any bits are valid; nothing else refers to it.
     let result = write(unsafe { std::slice::from_raw_parts_mut(start, length) })?;
     if !direct {
@@ -109,4 +140,16 @@ pub fn fill<F: Real, T>(output: &mut Tensor, write: impl FnOnce(&mut [F]) -> Res
 /// Sets an output's values from f64 sums.
 pub fn assign(output: &mut Tensor, values: &[f64]) -> Result<()> {
     Ok(output.f_copy_(&Tensor::f_from_slice(values)?.f_view(&output.size()[..])?)?)
+}
+
+/// Calls `work(index, row)` for each row of `length` values, on several threads if that is worth their start.
+pub fn for_each_row<F: Send>(
+    values: &mut [F],
+    length: usize,
+    work: impl Fn(usize, &mut [F]) + Sync,
+) -> Result<()> {
+    let rows = (1usize << 15).div_ceil(length);
+    parallel_for_each(values.chunks_mut(rows * length).enumerate(), |(task, values)| {
+        values.chunks_mut(length).enumerate().for_each(|(i, row)| work(task * rows + i, row))
+    })
 }

@@ -1,9 +1,17 @@
 //! The operators. Each module holds one's public function, schema, check, CPU path, launches and backward pass.
 
+pub(crate) mod batch_norm;
 mod check;
+pub(crate) mod columns;
+pub(crate) mod conv;
 mod host;
+pub(crate) mod irnn;
+mod layout;
 pub(crate) mod msd;
+pub(crate) mod ncrelu;
 mod out;
+mod wanted;
+pub(crate) mod window;
 
 use tch::Tensor;
 
@@ -40,6 +48,21 @@ macro_rules! operators {
 }
 
 operators! {
+    batch_norm::Train,
+    batch_norm::Eval,
+    batch_norm::Gradients,
+    batch_norm::Update,
+    columns::Im2col,
+    columns::Im2colOut,
+    columns::Col2im,
+    columns::Col2imOut,
+    conv::Depthwise,
+    conv::ConvBackward,
+    irnn::Irnn,
+    irnn::IrnnBackward,
+    ncrelu::Ncrelu,
+    ncrelu::Join,
+    ncrelu::Split,
     msd::Conv,
     msd::ConvOut,
     msd::ConvBackward,

@@ -72,3 +72,13 @@ fn has_solution(terms: &[(i128, (i128, i128))], total: i128, budget: &mut u32) -
         *budget == 0 || has_solution(rest, total - index * step, budget)
     })
 }
+
+/// Lets `write` fill a contiguous tensor: `out` itself, or one that is then copied into it.
+pub fn through_contiguous(out: &mut Tensor, write: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+    if out.is_contiguous() {
+        return write(out);
+    }
+    let staging = Tensor::f_empty(out.size(), (out.f_kind()?, out.device()))?;
+    write(&staging)?;
+    Ok(out.f_copy_(&staging)?)
+}

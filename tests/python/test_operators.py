@@ -12,10 +12,24 @@ CASES = {
     "msd_conv": lambda n, t: (ops.msd_conv.default, (t(n, 3, 5, 8), t(2, 3, 3, 3), t(2), 2)),
     "msd_conv_3d": lambda n, t: (ops.msd_conv.default, (t(n, 1, 3, 4, 5), t(2, 1, 3, 3, 3), None, 1, False)),
     "msd_block": lambda n, t: (ops.msd_block.default, (t(n, 1, 6, 5), [t(2, 1, 3, 3), t(1, 3, 3, 3)], t(3), [1, 3])),
+    "ncrelu": lambda n, t: (ops.ncrelu.default, (t(n, 3, 4, 5),)),
+    "ncrelu_channels_last": lambda n, t: (ops.ncrelu.default, (leaf(t(n, 4, 5, 3).movedim(-1, 1)),)),
+    "im2col": lambda n, t: (ops.im2col.default, (t(n, 2, 6, 5), [3, 2], [2, 1], [1, 0])),
+    "col2im": lambda n, t: (ops.col2im.default, (t(n, 2, 3, 2, 3, 4), [6, 5], [2, 1], [1, 0])),
+    "depthwise": lambda n, t: (ops.depthwise_conv2d.default, (t(n, 2, 6, 5), t(4, 1, 3, 3), t(4), [2, 1], [1, 1])),
+    "irnn": lambda n, t: (ops.irnn.default, (t(n, 2, 3, 5), t(4, 2), t(4, 2))),
+    "batch_norm": lambda n, t: (ops.batch_norm.default, (t(n, 3, 4, 5), t(3), t(3), 1e-3, 1, None, True)),
+    "batch_norm_eval": lambda n, t: (ops.batch_norm_eval.default, (t(n, 3, 4), t(3), None, t(3), leaf(t(3).exp()))),
 }
 OUT_CASES = {
     "msd_conv": lambda t: (ops.msd_conv.out, (t(2, 3, 5, 8), t(2, 3, 3, 3), None, 2), t(2, 2, 5, 8)),
+    "im2col": lambda t: (ops.im2col.out, (t(2, 4, 4), [3, 3]), t(2, 3, 3, 2, 2)),
+    "col2im": lambda t: (ops.col2im.out, (t(2, 3, 3, 2, 2),), t(2, 4, 4)),
 }
+
+
+def leaf(tensor):
+    return tensor.detach().requires_grad_()
 
 
 def make(name, batch, device):
@@ -23,7 +37,7 @@ def make(name, batch, device):
 
 
 def tensors(arguments):
-    return [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
+    return [value for value in tree_leaves(arguments) if torch.is_tensor(value)]
 
 
 def with_gradients(function, arguments):

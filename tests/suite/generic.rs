@@ -85,7 +85,9 @@ fn shapes_match_the_reference(#[case] case: Case, #[values(CPU, CUDA)] device: D
         let inputs = case.tensors(kind, device, 0);
         case.check("contiguous", &inputs).assert_identical(&case.run(&inputs));
     }
-    case.check("channels-last", &arranged(&case.tensors(Kind::Float, device, 0), channels_last));
+    for kind in [Kind::Float, Kind::BFloat16] {
+        case.check("channels-last", &arranged(&case.tensors(kind, device, 0), channels_last));
+    }
 }
 
 #[apply(small_cases)]
@@ -324,4 +326,24 @@ fn a_graph_replays_on_changed_input(#[case] case: Case) {
     overwrite(&inputs, &next);
     graph.replay().unwrap();
     got.assert_identical(&expected);
+}
+
+#[rstest]
+#[case::ncrelu(cases::ncrelu(&[2, 3, 4, 5]))]
+#[case::ncrelu_volume(cases::ncrelu(&[2, 3, 2, 1, 5]))]
+#[case::batch_norm(cases::batch_norm(&[2, 3, 4, 5], 1, "affine residual relu"))]
+#[case::batch_norm_eval(cases::batch_norm(&[1, 3, 4, 5], 1, "eval"))]
+#[case::depthwise(cases::depthwise_same(&[2, 3, 4, 5], [3, 3], [2, 1]))]
+fn the_layout_is_kept(#[case] case: Case, #[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    for (name, layout) in [LAYOUTS[0], LAYOUTS[2]] {
+        let results = case.run(&arranged(&case.tensors(Kind::Float, device, 0), layout));
+        for tensor in [&results.outputs[0], &results.gradients[0]] {
+            let (got, expected) = (tensor.stride(), layout(&tensor.contiguous()).stride());
+            assert!(
+                (0..got.len()).all(|axis| tensor.size()[axis] == 1 || got[axis] == expected[axis]),
+                "{name}: {got:?}"
+            );
+        }
+    }
 }

@@ -6,6 +6,7 @@ mod cuda;
 mod custom_operator;
 mod generic;
 mod kernels;
+mod large;
 mod layers;
 mod ops;
 mod properties;

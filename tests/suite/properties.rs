@@ -5,10 +5,12 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rstest::rstest;
-use tch::{Device, Kind};
+use tch::{Device, Kind, Tensor};
+use tch_ops::Window;
 
 use crate::cases::{self, Case};
 use crate::generic::{LAYOUTS, arranged};
+use crate::reference;
 use crate::support::{CPU, CUDA, KINDS, needs};
 
 /// `TCH_OPS_CASES` sets how many cases each property tries.
@@ -58,4 +60,94 @@ fn msd_block(#[values(CPU, CUDA)] device: Device) {
             layers.into_iter().map(|(width, d)| (width, 1 + d % smallest)).unzip();
         cases::msd_block(&[&[batch, channels], &sides[..]].concat(), &widths, &dilations)
     });
+}
+
+/// A kernel, a window, and an image that holds it.
+fn windows(most_kernel: i64, most_side: i64) -> impl Strategy<Value = ([i64; 2], Window, [i64; 2])> {
+    let small = || prop_oneof![2 => Just(1i64), 1 => Just(2), 1 => 1..5i64];
+    let axis = move || (1..=most_kernel, small(), 0..5i64, small(), side(most_side));
+    [axis(), axis()].prop_map(|axes| {
+        let window =
+            Window { stride: axes.map(|a| a.1), padding: axes.map(|a| a.2), dilation: axes.map(|a| a.3) };
+        let sides = axes
+            .map(|(kernel, _, padding, dilation, side)| side.max(dilation * (kernel - 1) + 1 - 2 * padding));
+        (axes.map(|a| a.0), window, sides)
+    })
+}
+
+#[rstest]
+fn ncrelu(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(device, vec(side(16), 2..5), |shape| cases::ncrelu(&shape));
+}
+
+#[rstest]
+fn im2col_and_col2im(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(
+        device,
+        (vec(1..5i64, 1..3), windows(6, 40), any::<bool>()),
+        |(planes, (kernel, window, sides), adjoint)| {
+            let shape = [&planes[..], &sides].concat();
+            let columns =
+                reference::im2col(&Tensor::zeros(&shape[..], (Kind::Float, CPU)), kernel, window).size();
+            if adjoint {
+                cases::col2im(&columns, Some(sides), window)
+            } else {
+                cases::im2col(&shape, kernel, window)
+            }
+        },
+    );
+}
+
+#[rstest]
+fn irnn(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(device, [(1..4i64).boxed(), (1..4i64).boxed(), side(100).boxed(), side(150).boxed()], |shape| {
+        cases::irnn(&shape)
+    });
+}
+
+#[rstest]
+fn batch_norm(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    let features = proptest::sample::subsequence(vec!["eval", "affine", "residual", "relu"], 0..=4);
+    check(
+        device,
+        (side(40), side(24), vec(side(16), 0..3), 0..4i64, features),
+        |(batch, channels, sides, axis, features)| {
+            // With very few values a channel's gradient is all cancellation, and has no scale to compare by.
+            let shape = [&[batch + 7, channels + 7], &sides[..]].concat();
+            cases::batch_norm(&shape, axis % shape.len() as i64, &features.join(" "))
+        },
+    );
+}
+
+#[rstest]
+fn depthwise(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    let tuned = select(vec![
+        ([3, 3], [1, 1]),
+        ([3, 3], [2, 2]),
+        ([5, 5], [1, 1]),
+        ([5, 5], [2, 2]),
+        ([7, 7], [1, 1]),
+        ([7, 3], [2, 1]),
+    ]);
+    let large = ([1..12i64, 1..36i64], Just([1, 1]));
+    let plain =
+        (prop_oneof![3 => tuned, 1 => large], [0..9i64, 0..9i64], any::<bool>(), [side(40), side(72)])
+            .prop_map(|((kernel, stride), padding, usual, sides)| {
+                let window =
+                    if usual { cases::same(kernel, stride) } else { cases::window(stride, padding, [1, 1]) };
+                ((kernel, window, [0, 1].map(|i| sides[i].max(kernel[i] - 2 * window.padding[i]))), 1)
+            });
+    let geometry = prop_oneof![3 => plain, 1 => (windows(5, 24), 1..4i64)];
+    check(
+        device,
+        (1..7i64, 1..9i64, geometry, any::<bool>()),
+        |(batch, channels, ((kernel, window, sides), multiplier), bias)| {
+            cases::depthwise(&[batch, channels, sides[0], sides[1]], multiplier, kernel, window, bias)
+        },
+    );
 }

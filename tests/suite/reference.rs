@@ -2,6 +2,7 @@
 //! The tests run them in f64; the benchmark times them.
 
 use tch::Tensor;
+use tch_ops::{BatchNormOptions, Window};
 
 fn pad_symmetric(x: &Tensor, width: i64) -> Tensor {
     (2..x.dim() as i64).fold(x.shallow_clone(), |x, axis| {
@@ -45,4 +46,104 @@ pub fn msd_block(
         channels.push(y);
     }
     Tensor::cat(&channels, 1)
+}
+
+pub fn ncrelu(x: &Tensor) -> Tensor {
+    Tensor::cat(&[x.masked_fill(&x.lt(0), 0), x.masked_fill(&x.ge(0), 0)], 1)
+}
+
+/// The pixels that one tap of the kernel meets, as a view of the padded image.
+fn tap_view(padded: &Tensor, tap: [i64; 2], kernel: [i64; 2], window: Window) -> Tensor {
+    (0..2).fold(padded.shallow_clone(), |view, i| {
+        let (axis, step) = (padded.dim() - 2 + i, window.dilation[i]);
+        let end = padded.size()[axis] - (kernel[i] - 1 - tap[i]) * step;
+        view.slice(axis as i64, tap[i] * step, end, window.stride[i])
+    })
+}
+
+pub fn im2col(x: &Tensor, kernel: [i64; 2], window: Window) -> Tensor {
+    let [rows, columns] = window.padding;
+    let padded = x.constant_pad_nd([columns, columns, rows, rows]);
+    let row = |p| {
+        Tensor::stack(
+            &(0..kernel[1]).map(|q| tap_view(&padded, [p, q], kernel, window)).collect::<Vec<_>>(),
+            -3,
+        )
+    };
+    Tensor::stack(&(0..kernel[0]).map(row).collect::<Vec<_>>(), -4)
+}
+
+pub fn col2im(col: &Tensor, size: Option<[i64; 2]>, window: Window) -> Tensor {
+    let shape = col.size();
+    let (planes, &[kh, kw, ho, wo]) = shape.split_last_chunk().unwrap();
+    let reach = |i: usize| ([ho, wo][i] - 1) * window.stride[i] + window.dilation[i] * ([kh, kw][i] - 1) + 1;
+    let size = size.unwrap_or([0, 1].map(|i| reach(i) - 2 * window.padding[i]));
+    let padded = col.new_zeros(
+        [planes, &[0, 1].map(|i| size[i] + 2 * window.padding[i])].concat(),
+        (col.kind(), col.device()),
+    );
+    for tap in 0..kh * kw {
+        let _ = tap_view(&padded, [tap / kw, tap % kw], [kh, kw], window)
+            .g_add_(&col.select(-4, tap / kw).select(-3, tap % kw));
+    }
+    padded.narrow(-2, window.padding[0], size[0]).narrow(-1, window.padding[1], size[1])
+}
+
+pub fn irnn(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+    let scan = |(direction, (axis, reverse)): (i64, (i64, bool))| {
+        let [weight, bias] = [weight, bias].map(|parameter| parameter.get(direction).unsqueeze(1));
+        let mut states = x.unbind(axis);
+        let mut order: Vec<_> = states.iter_mut().collect();
+        if reverse {
+            order.reverse();
+        }
+        // The unused product gives the parameters of a line of one pixel their gradient of zero.
+        let lone = (order.len() == 1).then(|| (&weight + &bias) * 0);
+        *order[0] = lone.map_or_else(|| order[0].relu(), |zero| (zero + &*order[0]).relu());
+        (1..order.len()).for_each(|t| *order[t] = (&weight * &*order[t - 1] + &bias + &*order[t]).relu());
+        Tensor::stack(&states, axis)
+    };
+    Tensor::cat(&(0..).zip([(2, true), (3, false), (2, false), (3, true)]).map(scan).collect::<Vec<_>>(), 1)
+}
+
+pub fn batch_norm(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    options: BatchNormOptions,
+) -> [Tensor; 3] {
+    let rows = x.movedim(options.channel_dim, 0).flatten(1, -1);
+    let mean = rows.mean_dim(1, false, None);
+    let var = (rows - mean.unsqueeze(1)).square().mean_dim(1, false, None);
+    [batch_norm_eval(x, weight, bias, &mean, &var, options), mean.detach(), var.detach()]
+}
+
+pub fn batch_norm_eval(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    mean: &Tensor,
+    var: &Tensor,
+    options: BatchNormOptions,
+) -> Tensor {
+    let y = (x.movedim(options.channel_dim, -1) - mean) / (var + options.eps).sqrt();
+    let y = weight.into_iter().fold(y, |y, weight| y * weight);
+    let y = bias.into_iter().fold(y, |y, bias| y + bias).movedim(-1, options.channel_dim);
+    let y = options.residual.into_iter().fold(y, |y, residual| y + residual);
+    if options.relu { y.relu() } else { y }
+}
+
+/// One product per tap, since the CPU path is libtorch's convolution.
+pub fn conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, window: Window, groups: i64) -> Tensor {
+    let (_, _, kh, kw) = weight.size4().unwrap();
+    let [rows, columns] = window.padding;
+    let padded =
+        x.constant_pad_nd([columns, columns, rows, rows]).unflatten(1, [groups, x.size()[1] / groups]);
+    let product = |tap: i64| {
+        let pixels = tap_view(&padded, [tap / kw, tap % kw], [kh, kw], window);
+        let filters = weight.select(3, tap % kw).select(2, tap / kw).unflatten(0, [groups, -1]);
+        Tensor::einsum("ngchw,goc->ngohw", &[pixels, filters], None::<i64>)
+    };
+    let y = (1..kh * kw).fold(product(0), |sum, tap| sum + product(tap)).flatten(1, 2);
+    bias.into_iter().fold(y, |y, bias| y + bias.view([-1, 1, 1]))
 }

@@ -19,15 +19,15 @@ namespace {
 
 constexpr int kWidth = 32, kRows = 8, kWarps = 8, kStages = 3, kStageSize = kRecordChannels * kRows * kWidth;
 
-// Walks down each strip of tiles, so that the errors' rows are met again in L1.
+// A block keeps to one column of tiles, and walks down it in each slice of each sample. So the errors' rows
+// are met again in L1, and a lane's taps are mirrored at the sides either always or never.
 struct TileCursor {
   int64_t sample;
   int z, left, top;
 
-  __device__ TileCursor(int64_t tile, const Volume& v) {
-    const int down = ceil_div(v.height, kRows), across = ceil_div(v.width, kWidth);
+  __device__ TileCursor(int left, int64_t tile, const Volume& v) : left(left) {
+    const int down = ceil_div(v.height, kRows);
     top = tile % down * kRows, tile /= down;
-    left = tile % across * kWidth, tile /= across;
     z = tile % v.depth, sample = tile / v.depth;
   }
 
@@ -35,8 +35,6 @@ struct TileCursor {
   __device__ bool advance(const Volume& v) {
     if ((top += kRows) < v.height) return false;
     top = 0;
-    if ((left += kWidth) < v.width) return true;
-    left = 0;
     if (++z == v.depth) z = 0, ++sample;
     return true;
   }
@@ -48,22 +46,20 @@ struct Strip {
   const char* columns[3];
   int64_t second_slice;  // near the faces of a volume a tap meets two slices; else 0
   int d;
-  bool is_read, left_mirrored, right_mirrored, inside, is_plain;
+  bool is_read;
 
   __device__ __forceinline__ Strip(const CorrelateParams& p, const TileCursor& tile, int slot, int z_side,
                                    int dilation)
       : d(dilation) {
     const Volume& v = p.volume;
-    const int lane_x = tile.left + threadIdx.x % 32, x = min(lane_x, v.width - 1);
+    const int x = min(tile.left + int(threadIdx.x % 32), v.width - 1);
     const int straight = tile.z - z_side * d, folded = tile.z + z_side * d;
     const bool has_straight = unsigned(straight) < unsigned(v.depth),
                has_folded = unsigned(folded) >= unsigned(v.depth);
     const int z = has_straight ? straight : mirror(folded, v.depth);
     // The two differ, since mirrored and straight indices have opposite parity.
     second_slice = has_straight && has_folded ? (mirror(folded, v.depth) - z) * v.slice_size() : 0;
-    is_read = has_straight || has_folded, inside = lane_x == x;
-    left_mirrored = x < d, right_mirrored = x + d >= v.width;
-    is_plain = tile.left >= d && tile.left + kWidth + d <= v.width && second_slice == 0;
+    is_read = has_straight || has_folded;
     const T* slice = p.errors.at<T>(tile.sample, slot) + z * v.slice_size();
 #pragma unroll
     for (int i = 0; i < 3; ++i)
@@ -102,13 +98,10 @@ __device__ __forceinline__ void add_tile(Acc<T>* sums, T (&samples)[Ahead][9], c
         for (int i = 0; i < 9; ++i) taps[i] += widen(more[i]);
       }
 #pragma unroll
-      for (int i = 0; i < 3; ++i)
-        fold_mirrored(taps[3 * i], taps[3 * i + 2], strip.right_mirrored, strip.left_mirrored);
-#pragma unroll
       for (int i = 0; i < 3; ++i) fold_mirrored(taps[i], taps[6 + i], y + strip.d >= v.height, y < strip.d);
     }
     // Outside the image the input is zero, so only the bias needs this test.
-    if (Plain || (strip.inside && y < v.height)) sums[kRecordBias] += taps[4];
+    if (Plain || y < v.height) sums[kRecordBias] += taps[4];
 #pragma unroll
     for (int c = 0; c < kRecordChannels; ++c) {
       const Acc<T> value = widen(input[(c * kRows + r) * kWidth]);
@@ -136,11 +129,12 @@ __global__ __launch_bounds__(kWarps * 32, 1) void correlate_kernel(const __grid_
   const bool active = slice < p.records.slices && first_channel < p.table[slot].gradient_channels;
   if (!__syncthreads_or(active)) return;
 
-  const int ranges = p.records.parts / kWarpsPerSlice;
-  const int64_t first_tile = tiles * block.rest / ranges;
-  const int tile_count = tiles * (block.rest + 1) / ranges - first_tile;
+  const int across = ceil_div(v.width, kWidth), ranges = p.records.parts / kWarpsPerSlice / across,
+            range = block.rest / across;
+  const int64_t first_tile = tiles * range / ranges;
+  const int tile_count = tiles * (range + 1) / ranges - first_tile;
   T* stages = reinterpret_cast<T*>(dynamic_shared);
-  TileCursor tile(first_tile, v), fetched = tile;
+  TileCursor tile(block.rest % across * kWidth, first_tile, v), fetched = tile;
   const int own_channel = first_channel + threadIdx.x / 64, own_x = threadIdx.x % 8 * 4,
             own_y = threadIdx.x / 8 % kRows;
   auto strip_source = [&] {
@@ -183,8 +177,8 @@ __global__ __launch_bounds__(kWarps * 32, 1) void correlate_kernel(const __grid_
       __syncthreads();
       fetch(index + kStages - 1);
       const T* input = stages + index % kStages * kStageSize + first_row * kWidth + lane;
-      const bool plain =
-          strip.is_plain && tile.top >= d && tile.top + kRows + kAhead * kWarpsPerSlice + d <= v.height;
+      const bool plain = strip.second_slice == 0 && tile.top >= d &&
+                         tile.top + kRows + kAhead * kWarpsPerSlice + d <= v.height;
       if (adds && plain && !is_double<T>) {
         add_tile<true, Rows>(sums, samples, strip, input, tile.top + first_row, v);
       } else if (adds) {
@@ -194,6 +188,10 @@ __global__ __launch_bounds__(kWarps * 32, 1) void correlate_kernel(const __grid_
   }
   if (!active) return;
 
+  const int x = tile.left + lane;
+  if (x >= v.width) sums[kRecordBias] = 0;
+#pragma unroll
+  for (int i = 0; i < kRecordBias; i += 3) fold_mirrored(sums[i], sums[i + 2], x + d >= v.width, x < d);
   warp_sum_each<kRecordSize>(sums, lane);
   Acc<T>* record = p.records.at<Acc<T>>(block.rest * kWarpsPerSlice + first_row, slice, group);
 #pragma unroll
@@ -203,7 +201,7 @@ __global__ __launch_bounds__(kWarps * 32, 1) void correlate_kernel(const __grid_
 template <class T>
 Error launch_correlate(const CorrelateParams& p, const Target& target) {
   const Volume& v = p.volume;
-  int64_t tiles = v.batch * v.depth * ceil_div(v.height, kRows) * ceil_div(v.width, kWidth);
+  int64_t tiles = v.batch * v.depth * ceil_div(v.height, kRows);  // in one column
   int64_t blocks = int64_t(p.records.parts / p.warps_per_slice) * p.records.groups *
                    ceil_div(p.records.slices, kWarps / p.warps_per_slice);
   size_t shared = kStages * kStageSize * sizeof(T);

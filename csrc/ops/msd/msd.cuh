@@ -65,17 +65,6 @@ __device__ void fold_mirrored(A& first, A& last, bool first_mirrored, bool last_
   first = folded;
 }
 
-// Hands out the digits of a block's index, fastest first.
-struct Digits {
-  uint32_t rest;
-
-  __device__ int next(uint32_t base) {
-    uint32_t digit = rest % base;
-    rest /= base;
-    return digit;
-  }
-};
-
 // The forward pass keeps three sums per pixel, one for each column of taps, and shifts them only at the end.
 // So every load is aligned, and no tile needs a halo at its sides.
 // Between kernels they are stored as floats, [slot][column][sample][row][width rounded up to 4].

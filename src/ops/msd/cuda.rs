@@ -198,13 +198,16 @@ impl<'a> Launches<'a> {
             |layer: &params::Layer| ceil_div(layer.slot.gradient_channels.into(), RECORD_CHANNELS);
         let warps: i64 = list.iter().map(|layer| i64::from(layer.width) * z_taps * groups_of(layer)).sum();
         let blocks_per_tile = ceil_div(warps * warps_per_slice, 8).max(groups);
-        let tiles = volume.batch
-            * i64::from(volume.depth)
-            * ceil_div(volume.height.into(), 8)
-            * ceil_div(volume.width.into(), 32);
-        let waves = (tiles * blocks_per_tile / (PROCESSORS * 16 * warps_per_slice)).clamp(1, 16);
-        // A cap on a block's tiles keeps its f32 sums accurate.
-        let ranges = (PROCESSORS * waves / blocks_per_tile).clamp(ceil_div(tiles, 1024), ceil_div(tiles, 4));
+        let (across, down) = (
+            ceil_div(volume.width.into(), 32),
+            volume.batch * i64::from(volume.depth) * ceil_div(volume.height.into(), 8),
+        );
+        let waves = (across * down * blocks_per_tile / (PROCESSORS * 16 * warps_per_slice))
+            .clamp(1, std::env::var("MW").map_or(16, |v| v.parse().unwrap())); // TUNING
+        // Each column of tiles is cut into ranges. A cap on their length keeps the f32 sums accurate.
+        let ranges = across
+            * (PROCESSORS * waves / (blocks_per_tile * across))
+                .clamp(ceil_div(down, 1024), ceil_div(down, 4));
 
         let parts = ranges * warps_per_slice;
         let buffer = self.scratch(&[parts, slices, groups, RECORD_SIZE], accumulator(self.plan.kind))?;

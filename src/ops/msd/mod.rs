@@ -11,6 +11,7 @@ use plan::{Gradients, Plan};
 use tch::Tensor;
 
 use super::host::with_real;
+use super::wanted::{self, Wanted};
 use super::{Builtin, check, out, panicking};
 use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty, shape};
 use crate::{Error, Result};
@@ -88,10 +89,6 @@ pub fn f_msd_block<T: Borrow<Tensor>>(
 }
 panicking!(msd_block<T: Borrow<Tensor>> = f_msd_block(x: &Tensor, weights: &[T], bias: &Tensor, dilations: &[i64]) -> Tensor);
 
-fn wanted_flags(flags: impl IntoIterator<Item = bool>) -> Value {
-    flags.into_iter().map(i64::from).collect::<Vec<_>>()[..].into()
-}
-
 pub struct Conv;
 
 impl Conv {
@@ -146,18 +143,16 @@ impl Operator for Conv {
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (args, names) = (pass.args(), ["x", "bias", "weight"]);
-        let wanted = [pass.needs("x")?, pass.needs("bias")?, pass.needs("weight")?];
+        let (args, wanted) = (pass.args(), Wanted::by(pass, ["x", "bias", "weight"])?);
         let gradients = ConvBackward::call(&[
             pass.grad(0)?.into(),
             args.tensor("x")?.into(),
             args.tensor("weight")?.into(),
             args.bool("relu")?.then(|| pass.output(0)).transpose()?.into(),
             args.int("dilation")?.into(),
-            wanted_flags(wanted),
+            wanted.flags(),
         ])?;
-        let names = names.into_iter().zip(wanted).filter_map(|(name, wanted)| wanted.then_some(name));
-        names.zip(gradients).try_for_each(|(name, gradient)| pass.set(name, gradient))
+        wanted.deliver(pass, gradients)
     }
 }
 
@@ -259,7 +254,7 @@ impl Operator for Block {
             pass.output(0)?.into(),
             pass.args().tensors("weights")?.into(),
             pass.args().dims("dilations")?.into(),
-            wanted_flags(wanted.iter().copied()),
+            wanted::flags(&wanted),
         ])?;
         let Gradients { x, bias, weights } = Gradients::spread(&gradients, wanted);
         x.map_or(Ok(()), |gradient| pass.set("x", gradient))?;

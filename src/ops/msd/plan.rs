@@ -85,13 +85,7 @@ impl<'a> Plan<'a> {
     }
 
     fn without_layers(name: &str, tensor: &Tensor) -> Result<Self> {
-        let (kind, shape) = (check::floating(name, tensor)?, shape(tensor)?);
-        require!(
-            matches!(shape.len(), 4 | 5),
-            name,
-            "the shape [N, C, H, W] or [N, C, D, H, W]",
-            format_args!("{shape:?}")
-        );
+        let (kind, shape) = check::floating_shape(name, tensor, 4..=5, "[N, C, H, W] or [N, C, D, H, W]")?;
         require!(!shape[1].is_below(1)?, name, "at least one channel", format_args!("the shape {shape:?}"));
         Ok(Self { kind, shape, layers: vec![] })
     }

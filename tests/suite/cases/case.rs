@@ -4,23 +4,24 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::Result;
 use tch_ops::autograd::{Retain, grad};
 
-use crate::support::{as_f64, assert_close, leaf, normal, random};
+use crate::support::{as_f64, assert_close, assert_within, leaf, normal, random, tolerance};
 
 /// A floating input. All of them can take a gradient.
 #[derive(Clone)]
 pub struct Input {
     pub shape: Vec<i64>,
+    pub mean: f64,
     pub deviation: f64,
     /// Whether its first axis is the batch.
     pub batched: bool,
 }
 
 pub fn data(shape: &[i64]) -> Input {
-    Input { shape: shape.into(), deviation: 1.0, batched: true }
+    Input { shape: shape.into(), mean: 0.0, deviation: 1.0, batched: true }
 }
 
 pub fn parameter(shape: &[i64], deviation: f64) -> Input {
-    Input { shape: shape.into(), deviation, batched: false }
+    Input { shape: shape.into(), mean: 0.0, deviation, batched: false }
 }
 
 type Call = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
@@ -96,7 +97,7 @@ impl Case {
     pub fn tensors(&self, kind: Kind, device: Device, seed: u64) -> Vec<Tensor> {
         let tensor = |(index, input): (usize, &Input)| {
             leaf(
-                &(normal(&input.shape, seed * 10_000 + index as u64) * input.deviation)
+                &(normal(&input.shape, seed * 10_000 + index as u64) * input.deviation + input.mean)
                     .to_kind(kind)
                     .to(device),
             )
@@ -126,7 +127,13 @@ impl Case {
         let expected = Results::of(outputs, &exact, |index, _| as_f64(&incoming(index, &got.outputs[index])));
         assert_eq!(got.named().count(), expected.named().count());
         for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
-            assert_close(&format!("{}, {what}, {:?}, {name}", self.operator, got.kind()), got, expected);
+            let what = format!("{}, {what}, {:?}, {name}", self.operator, got.kind());
+            // Batch norm turns equal values into zeros. Rounding is then measured by the inputs, which are near 1.
+            if self.operator == "batch_norm" && expected.abs().max().double_value(&[]) < 1e-12 {
+                assert_within(&what, &(as_f64(got) + 1), &(expected + 1), tolerance(got.kind()));
+            } else {
+                assert_close(&what, got, expected);
+            }
         }
         got
     }

@@ -1,11 +1,15 @@
 //! The table of operators and cases. Every row runs through every test of `generic.rs`.
 
 mod case;
+mod conv;
+mod memory_bound;
+mod msd;
 
 pub use case::{Case, Results, data, parameter, random_gradient};
+pub use conv::*;
+pub use memory_bound::*;
+pub use msd::*;
 use rstest_reuse::template;
-
-use crate::reference;
 
 /// One small case or more per operator: these also go through the slow tests, such as gradcheck.
 #[template]
@@ -15,6 +19,17 @@ use crate::reference;
 #[case::msd_conv_3d(cases::msd_conv(&[2, 2, 3, 4, 4], 2, 2, true, true))]
 #[case::msd_block(cases::msd_block(&[2, 2, 4, 4], &[1, 2, 1], &[1, 3, 2]))]
 #[case::msd_block_3d(cases::msd_block(&[2, 1, 3, 2, 3], &[2, 1], &[1, 2]))]
+#[case::ncrelu(cases::ncrelu(&[2, 8, 2, 3]))]
+#[case::im2col(cases::im2col(&[2, 2, 4, 5], [3, 2], cases::window([2, 1], [1, 2], [1, 2])))]
+#[case::col2im(cases::col2im(&[2, 2, 2, 3, 2, 4], Some([5, 6]), cases::window([2, 1], [0, 0], [1, 1])))]
+#[case::irnn(cases::irnn(&[2, 2, 3, 8]))]
+#[case::batch_norm(cases::batch_norm(&[3, 4, 2, 4], 1, "affine"))]
+#[case::batch_norm_relu(cases::batch_norm(&[18, 4], -1, "affine relu"))]
+#[case::batch_norm_fused(cases::batch_norm(&[2, 8, 3, 3], 1, "affine residual relu"))]
+#[case::batch_norm_eval(cases::batch_norm(&[2, 3, 4], 1, "eval affine residual"))]
+#[case::batch_norm_eval_fused(cases::batch_norm(&[2, 4, 3, 3], 1, "eval residual relu"))]
+#[case::depthwise(cases::depthwise_same(&[2, 2, 4, 4], [3, 3], [1, 1]))]
+#[case::depthwise_general(cases::depthwise(&[2, 2, 5, 6], 2, [2, 3], cases::window([2, 1], [1, 2], [1, 2]), false))]
 fn small_cases(#[case] case: Case) {}
 
 /// Shapes that reach each kernel and each of its edges.
@@ -38,38 +53,48 @@ fn small_cases(#[case] case: Case) {}
 #[case::msd_block_very_deep(cases::msd_block(&[1, 1, 4, 4], &[1; 130], &[1, 2, 4]))]
 #[case::msd_block_deep_3d(cases::msd_block(&[2, 1, 7, 11, 36], &[1; 18], &[1, 2, 3, 7]))]
 #[case::msd_block_widths_3d(cases::msd_block(&[1, 2, 5, 34, 9], &[2, 3, 2], &[5, 1, 3]))]
+#[case::ncrelu_features(cases::ncrelu(&[70_000, 3]))]
+#[case::ncrelu_volume(cases::ncrelu(&[3, 4, 5, 7, 9]))]
+#[case::im2col_unbatched(cases::im2col(&[3, 8, 8], [3, 3], cases::window([2, 2], [0, 0], [1, 1])))]
+#[case::im2col_stem(cases::im2col(&[3, 3, 30, 32], [7, 7], cases::window([2, 2], [3, 3], [1, 1])))]
+#[case::im2col_dilated(cases::im2col(&[1, 9, 29, 37], [4, 5], cases::window([4, 3], [7, 2], [6, 2])))]
+#[case::im2col_gaps(cases::im2col(&[2, 1, 17, 20], [2, 1], cases::window([5, 3], [0, 2], [1, 1])))]
+#[case::im2col_one_window(cases::im2col(&[2, 3, 3, 4], [9, 10], cases::window([1, 1], [3, 3], [1, 1])))]
+#[case::im2col_many_planes(cases::im2col(&[35_000, 2, 2, 2], [2, 1], Default::default()))]
+#[case::col2im_unbatched(cases::col2im(&[5, 3, 6, 9, 16], None, cases::window([2, 1], [1, 2], [1, 3])))]
+#[case::irnn_one_pixel(cases::irnn(&[70, 3, 1, 1]))]
+#[case::irnn_13(cases::irnn(&[2, 5, 13, 13]))]
+#[case::irnn_tiles(cases::irnn(&[2, 2, 131, 200]))]
+#[case::irnn_odd_tiles(cases::irnn(&[1, 3, 97, 129]))]
+#[case::irnn_long_row(cases::irnn(&[1, 2, 1, 3000]))]
+#[case::irnn_long_column(cases::irnn(&[1, 2, 3001, 1]))]
+#[case::irnn_many_planes(cases::irnn(&[35_000, 2, 2, 3]))]
+#[case::batch_norm_million(cases::batch_norm(&[4, 2, 500, 500], 1, "affine"))]
+#[case::batch_norm_odd_parts(cases::batch_norm(&[3, 3, 111, 77], 1, "affine residual relu"))]
+#[case::batch_norm_14(cases::batch_norm(&[9, 136, 14, 14], 1, "affine relu"))]
+#[case::batch_norm_7(cases::batch_norm(&[37, 24, 7, 7], 1, "affine residual relu"))]
+#[case::batch_norm_features(cases::batch_norm(&[1134, 300], 1, "affine residual"))]
+#[case::batch_norm_many_channels(cases::batch_norm(&[5, 70_000], 1, "affine"))]
+#[case::batch_norm_chwn(cases::batch_norm(&[5, 14, 14, 64], 0, "affine relu"))]
+#[case::batch_norm_middle_axis(cases::batch_norm(&[3, 6, 5, 4, 2], 3, ""))]
+#[case::batch_norm_eval_parts(cases::batch_norm(&[5, 8, 64, 72], 1, "eval affine relu"))]
+#[case::depthwise_3(cases::depthwise_same(&[3, 10, 56, 56], [3, 3], [1, 1]))]
+#[case::depthwise_3_wide(cases::depthwise_same(&[2, 2, 75, 301], [3, 3], [1, 1]))]
+#[case::depthwise_3_stride(cases::depthwise_same(&[2, 6, 112, 112], [3, 3], [2, 2]))]
+#[case::depthwise_3_unpadded(cases::depthwise(&[2, 6, 29, 36], 1, [3, 3], cases::window([2, 2], [0, 0], [1, 1]), true))]
+#[case::depthwise_3_overpadded(cases::depthwise(&[2, 6, 9, 12], 1, [3, 3], cases::window([1, 1], [5, 9], [1, 1]), true))]
+#[case::depthwise_5(cases::depthwise_same(&[37, 144, 7, 7], [5, 5], [1, 1]))]
+#[case::depthwise_5_stride(cases::depthwise_same(&[19, 7, 14, 14], [5, 5], [2, 2]))]
+#[case::depthwise_5_stride_even(cases::depthwise_same(&[3, 8, 27, 56], [5, 5], [2, 2]))]
+#[case::depthwise_7(cases::depthwise_same(&[5, 70, 14, 28], [7, 7], [1, 1]))]
+#[case::depthwise_audio(cases::depthwise_same(&[2, 4, 40, 400], [7, 3], [2, 1]))]
+#[case::depthwise_13(cases::depthwise_same(&[21, 3, 7, 7], [13, 13], [1, 1]))]
+#[case::depthwise_31(cases::depthwise_same(&[5, 2, 32, 32], [31, 31], [1, 1]))]
+#[case::depthwise_tiles(cases::depthwise_same(&[2, 2, 56, 70], [9, 27], [1, 1]))]
+#[case::depthwise_51x5(cases::depthwise_same(&[2, 3, 28, 28], [51, 5], [1, 1]))]
+#[case::depthwise_5x51(cases::depthwise_same(&[2, 3, 14, 41], [5, 51], [1, 1]))]
+#[case::depthwise_large_padding(cases::depthwise(&[2, 2, 20, 24], 1, [8, 10], cases::window([1, 1], [0, 45], [1, 1]), true))]
+#[case::depthwise_multiplier(cases::depthwise(&[5, 13, 17, 19], 3, [4, 3], cases::window([3, 2], [2, 3], [2, 4]), true))]
+#[case::depthwise_one_channel(cases::depthwise(&[2, 1, 17, 19], 4, [3, 3], Default::default(), true))]
+#[case::depthwise_many_samples(cases::depthwise_same(&[70_000, 2, 2, 2], [3, 3], [1, 1]))]
 fn shape_cases(#[case] case: Case) {}
-
-fn msd_weight(outputs: i64, channels: i64, rank: usize) -> case::Input {
-    let shape = &[outputs, channels, 3, 3, 3][..rank];
-    parameter(shape, (shape[1..].iter().product::<i64>() as f64).powf(-0.5))
-}
-
-pub fn msd_conv(shape: &[i64], outputs: i64, dilation: i64, bias: bool, relu: bool) -> Case {
-    let mut inputs = vec![data(shape), msd_weight(outputs, shape[1], shape.len())];
-    inputs.extend(bias.then(|| parameter(&[outputs], 0.1)));
-    let case = Case::new(
-        "msd_conv",
-        inputs,
-        move |t| tch_ops::f_msd_conv(&t[0], &t[1], t.get(2), dilation, relu),
-        move |t, _| reference::msd_conv(&t[0], &t[1], t.get(2), dilation, relu),
-    );
-    Case { twice_differentiable: false, autocast: true, ..case }
-}
-
-/// The inputs are x, the bias and the weights. The layers cycle through the dilations.
-pub fn msd_block(shape: &[i64], widths: &[i64], dilations: &[i64]) -> Case {
-    let mut inputs = vec![data(shape), parameter(&[widths.iter().sum()], 0.1)];
-    for (layer, &width) in widths.iter().enumerate() {
-        inputs.push(msd_weight(width, shape[1] + widths[..layer].iter().sum::<i64>(), shape.len()));
-    }
-    let dilations: Vec<_> = dilations.iter().copied().cycle().take(widths.len()).collect();
-    let same = dilations.clone();
-    let case = Case::new(
-        "msd_block",
-        inputs,
-        move |t| tch_ops::f_msd_block(&t[0], &t[2..], &t[1], &dilations),
-        move |t, stored| reference::msd_block(&t[0], &t[2..], &t[1], &same, stored),
-    );
-    Case { twice_differentiable: false, autocast: true, ..case }
-}

@@ -1,3 +1,8 @@
 //! What is particular to each operator.
 
+mod batch_norm;
+mod columns;
+mod depthwise;
+mod irnn;
 mod msd;
+mod ncrelu;

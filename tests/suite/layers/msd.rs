@@ -1,22 +1,11 @@
-//! The layers: variable names, start values, checkpoints and training.
-
-use std::collections::BTreeMap;
-
 use rstest::rstest;
 use tch::nn::{Module, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_ops::nn::{self, MsdConfig};
 
+use super::{named, shapes};
 use crate::reference;
 use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, needs, random};
-
-pub fn shapes(store: &VarStore) -> BTreeMap<String, Vec<i64>> {
-    store.variables().into_iter().map(|(name, tensor)| (name, tensor.size())).collect()
-}
-
-pub fn named(shapes: &[(&str, &[i64])]) -> BTreeMap<String, Vec<i64>> {
-    shapes.iter().map(|&(name, shape)| (name.into(), shape.into())).collect()
-}
 
 #[test]
 fn msd_network_has_the_variables_of_existing_checkpoints() {

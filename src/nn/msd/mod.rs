@@ -1,5 +1,8 @@
 //! Mixed-scale dense layers, with the variable names of msd_pytorch's checkpoints.
 
+pub(super) mod checkpoint;
+pub(super) mod models;
+
 use std::borrow::Borrow;
 
 use tch::Tensor;
@@ -7,7 +10,7 @@ use tch::nn::{Init, Path};
 
 use crate::Result;
 use crate::dispatch::Dim;
-use crate::error::{or_panic, require};
+use crate::error::require;
 
 /// The shape of an [`MsdBlock`] or [`MsdNetwork`].
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -78,15 +81,9 @@ impl MsdBlock {
 
 /// A block that turns `in_channels` into `in_channels + depth * width`.
 pub fn f_msd_block<'a>(path: impl Borrow<Path<'a>>, in_channels: i64, config: MsdConfig) -> Result<MsdBlock> {
-    MsdBlock::new(path.borrow(), in_channels, config.width, &config)
-        .map_err(|error| error.within("nn::msd_block"))
+    super::build("nn::msd_block", || MsdBlock::new(path.borrow(), in_channels, config.width, &config))
 }
-
-/// [`f_msd_block`], panicking on an error.
-#[track_caller]
-pub fn msd_block<'a>(path: impl Borrow<Path<'a>>, in_channels: i64, config: MsdConfig) -> MsdBlock {
-    or_panic(f_msd_block(path, in_channels, config))
-}
+super::panicking!(msd_block = f_msd_block(in_channels: i64, config: MsdConfig) -> MsdBlock);
 
 /// An [`MsdBlock`], `msd_block.*`, and a 1x1 convolution of all its channels, `final_layer.linear.*`.
 #[derive(Debug)]
@@ -101,7 +98,7 @@ pub struct MsdNetwork {
 }
 
 /// A 1x1 convolution of images or volumes. It reads no size, so a traced model takes any.
-pub(super) fn mix_channels(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
+fn mix_channels(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
     let weight = weight.f_flatten(1, -1)?.f_unsqueeze(-1)?.f_unsqueeze(-1)?;
     Ok(match x.dim() {
         5 => x.f_conv3d(&weight.f_unsqueeze(-1)?, Some(bias), [1; 3], [0; 3], [1; 3], 1)?,
@@ -123,25 +120,15 @@ pub fn f_msd_network<'a>(
     out_channels: i64,
     config: MsdConfig,
 ) -> Result<MsdNetwork> {
-    let build = |path: &Path| {
+    let path = path.borrow();
+    super::build("nn::msd_network", || {
         require!(out_channels >= 1, "out_channels", "at least 1", out_channels);
         let block = MsdBlock::new(&(path / "msd_block"), in_channels, out_channels, &config)?;
         let last = path / "final_layer" / "linear";
         let weight = last.f_zeros("weight", &[out_channels, in_channels + config.depth * config.width, 1])?;
         Ok(MsdNetwork { block, weight, bias: last.f_zeros("bias", &[out_channels])? })
-    };
-    build(path.borrow()).map_err(|error: crate::Error| error.within("nn::msd_network"))
+    })
 }
-
-/// [`f_msd_network`], panicking on an error.
-#[track_caller]
-pub fn msd_network<'a>(
-    path: impl Borrow<Path<'a>>,
-    in_channels: i64,
-    out_channels: i64,
-    config: MsdConfig,
-) -> MsdNetwork {
-    or_panic(f_msd_network(path, in_channels, out_channels, config))
-}
+super::panicking!(msd_network = f_msd_network(in_channels: i64, out_channels: i64, config: MsdConfig) -> MsdNetwork);
 
 super::modules!(MsdBlock, MsdNetwork);

@@ -1,0 +1,56 @@
+// Tensor-core products of one warp.
+#pragma once
+
+#include "common/element.cuh"
+
+namespace tch_ops {
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Loads four 8x8 matrices of halves. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool Transposed>
+__device__ Pack<uint32_t, 4> load_matrices(uint32_t address) {
+  Pack<uint32_t, 4> m;
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return m;
+}
+
+// sums (16x8) += a (16 x 32 bytes) * b (32 bytes x 8). `float` means TF32.
+// Lane l holds the sums of rows l / 4 and l / 4 + 8, in columns l % 4 * 2 and the next.
+template <class T>
+__device__ void multiply_add(float* sums, const Pack<uint32_t, 4>& a, uint32_t b0, uint32_t b1) {
+#define TCH_OPS_MMA(shape, type)                                   \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    TCH_OPS_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    TCH_OPS_MMA("m16n8k16", "bf16");
+  } else {
+    TCH_OPS_MMA("m16n8k8", "tf32");
+  }
+#undef TCH_OPS_MMA
+}
+
+// Two halves as the tensor cores take them.
+template <class T>
+__device__ uint32_t pair_of(T low, T high) {
+  const Pack<T, 2> pair{low, high};
+  uint32_t word;
+  memcpy(&word, &pair, 4);
+  return word;
+}
+
+}  // namespace tch_ops

@@ -1,0 +1,80 @@
+//! The check of the batch norm operators, for every device.
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::dispatch::{Args, Dim};
+use crate::error::require;
+use crate::ops::check;
+use crate::ops::layout::Layout;
+
+pub struct Plan {
+    pub kind: Kind,
+    shape: Vec<Dim>,
+    axis: usize,
+    layout: Layout,
+}
+
+/// What the two devices' paths need besides tensors. In `layout`, the data is `[outer][channels][inner]`.
+pub struct Settings {
+    pub layout: Layout,
+    pub sizes: [i64; 3],
+    pub eps: f64,
+    pub relu: bool,
+}
+
+impl Plan {
+    /// Each tensor has the shape of x or one value per channel, as its name says.
+    pub fn of(args: &Args) -> Result<Self> {
+        let (x, axis) = (args.tensor("x")?, args.int("channel_dim")?);
+        let (kind, shape) = check::floating_shape("x", x, 2.., "[N, C, …]")?;
+        let rank = shape.len() as i64;
+        require!((-rank..rank).contains(&axis), "channel_dim", "one of the {rank} axes of `x`", axis);
+        let plan = Self { kind, shape, axis: axis.rem_euclid(rank) as usize, layout: Layout::of(x)? };
+        let wide = check::accumulator(kind);
+        for (name, tensor) in args.named_tensors() {
+            match name {
+                "x" => {}
+                "residual" | "grad" | "output" => check::has_kind_and_shape(name, tensor, kind, &plan.shape)?,
+                _ => {
+                    let expected = if tensor.f_kind()? == wide { wide } else { kind };
+                    check::has_kind_and_shape(name, tensor, expected, &[plan.channels()])?;
+                }
+            }
+        }
+        Ok(plan)
+    }
+
+    pub fn check_eps(&self, args: &Args) -> Result<()> {
+        let eps = args.float("eps")?;
+        require!(eps >= 0.0, "eps", "0 or more", eps);
+        Ok(())
+    }
+
+    pub fn check_count(&self) -> Result<()> {
+        // The batch comes last, so that a symbolic one is compared only when it decides.
+        for (axis, size) in self.shape.iter().enumerate().rev() {
+            if axis != self.axis && !size.equals(1)? {
+                return Ok(());
+            }
+        }
+        Err(crate::Error::argument(
+            "x",
+            "more than one value per channel",
+            format_args!("the shape {:?}", self.shape),
+        ))
+    }
+
+    pub fn channels(&self) -> Dim {
+        self.shape[self.axis].clone()
+    }
+
+    pub fn empty_like_x(&self, like: &Tensor) -> Result<Tensor> {
+        self.layout.empty(like, &self.shape, self.kind)
+    }
+
+    pub fn settings(&self, args: &Args) -> Result<Settings> {
+        let sizes = self.layout.around(&args.tensor("x")?.size(), self.axis);
+        Ok(Settings { layout: self.layout, sizes, eps: args.float("eps")?, relu: args.bool("relu")? })
+    }
+}

@@ -1,0 +1,65 @@
+//! The two memory layouts that operators keep: contiguous and channels-last.
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::dispatch::{Dim, empty, empty_in_order, shape, strides};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    Contiguous,
+    ChannelsLast,
+}
+
+impl Layout {
+    /// The one that the tensor is nearest to. It reads no number, so symbolic sizes stay so.
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        if tensor.dim() < 3 || !strides(tensor)?[1].equals(1)? {
+            return Ok(Self::Contiguous);
+        }
+        for side in &shape(tensor)?[2..] {
+            if !side.equals(1)? {
+                return Ok(Self::ChannelsLast);
+            }
+        }
+        Ok(Self::Contiguous)
+    }
+
+    /// The axes, outermost first.
+    pub fn order(self, rank: usize) -> Vec<usize> {
+        let mut order: Vec<_> = (0..rank).collect();
+        if self == Self::ChannelsLast {
+            order[1..].rotate_left(1);
+        }
+        order
+    }
+
+    pub fn empty(self, like: &Tensor, shape: &[Dim], kind: Kind) -> Result<Tensor> {
+        match self {
+            Self::Contiguous => empty(like, shape, kind),
+            Self::ChannelsLast => empty_in_order(like, shape, &self.order(shape.len()), kind),
+        }
+    }
+
+    /// A view with the axes in this layout's order.
+    pub fn view(self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(if self == Self::Contiguous { tensor.shallow_clone() } else { tensor.f_movedim(1, -1)? })
+    }
+
+    /// The [`view`](Self::view), copied unless it is contiguous.
+    pub fn dense(self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(if self == Self::Contiguous {
+            tensor.f_contiguous()?
+        } else {
+            self.view(tensor)?.f_contiguous()?
+        })
+    }
+
+    /// How many elements lie outside an axis in memory, along it, and inside it.
+    pub fn around(self, sizes: &[i64], axis: usize) -> [i64; 3] {
+        let order = self.order(sizes.len());
+        let mut sides =
+            order.split(|&other| other == axis).map(|axes| axes.iter().map(|&other| sizes[other]).product());
+        [sides.next().unwrap_or(1), sizes[axis], sides.next().unwrap_or(1)]
+    }
+}

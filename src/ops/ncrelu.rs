@@ -1,0 +1,138 @@
+//! ncrelu. Its gradient joins two halves, and the gradient of that splits them again.
+
+use std::ffi::c_void;
+
+use tch::Tensor;
+
+use super::host::{self, Real, Values, with_real};
+use super::layout::Layout;
+use super::{Builtin, check, panicking};
+use crate::Result;
+use crate::cuda::launch::{Target, kernel};
+use crate::dispatch::{Args, Backward, Operator, Saves};
+
+/// The positive and the negative part of `x`, concatenated along the channels: `[max(x, 0), min(x, 0)]`.
+///
+/// The second half keeps its sign, unlike CReLU's. At 0 the gradient is the first half's.
+/// `x` is `[N, C, …]`, and channels-last in gives channels-last out.
+///
+/// ```
+/// let x = tch::Tensor::from_slice(&[1.0, -2.0]).view([1, 2]);
+/// assert_eq!(Vec::<f64>::try_from(tch_ops::f_ncrelu(&x)?.view(-1))?, [1., 0., 0., -2.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_ncrelu(x: &Tensor) -> Result<Tensor> {
+    Ncrelu::call_one(&[x.into()])
+}
+panicking!(ncrelu = f_ncrelu(x: &Tensor) -> Tensor);
+
+#[repr(C)]
+struct Params {
+    x: *const c_void,
+    single: *mut c_void,
+    halves: *mut c_void,
+    outer: i64,
+    inner: i64,
+    joins: i32,
+}
+kernel!(ncrelu, Params);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Split,
+    Join,
+}
+
+impl Way {
+    /// `source` names the argument that is split or joined.
+    fn outputs(self, args: &Args, source: &str) -> Result<Vec<Tensor>> {
+        let x = args.tensor("x")?;
+        let (kind, mut shape) = check::floating_shape("x", x, 2.., "[N, C, …]")?;
+        let doubled = &shape[1] * 2;
+        let channels = if self == Self::Join { std::mem::replace(&mut shape[1], doubled) } else { doubled };
+        if source != "x" {
+            check::has_kind_and_shape(source, args.tensor(source)?, kind, &shape)?;
+        }
+        shape[1] = channels;
+        Ok(vec![Layout::of(x)?.empty(x, &shape, kind)?])
+    }
+
+    fn run(self, args: &Args, source: &str, output: &Tensor) -> Result<()> {
+        let x = args.tensor("x")?;
+        if x.numel() == 0 {
+            return Ok(());
+        }
+        let layout = Layout::of(x)?;
+        let [outer, channels, inside] = layout.around(&x.size(), 1);
+        let (x, inner) = (layout.dense(x)?, channels * inside);
+        let copy = (source != "x").then(|| layout.dense(args.tensor(source)?)).transpose()?;
+        let source = copy.as_ref().unwrap_or(&x);
+        if !x.device().is_cuda() {
+            return with_real!(
+                x.f_kind()?,
+                on_cpu(self, &x, source, &mut layout.view(output)?, inner as usize)
+            );
+        }
+        let joins = self == Self::Join;
+        let [single, halves] = if joins { [output, source] } else { [source, output] }.map(Tensor::data_ptr);
+        // SAFETY: all are dense in one layout, and the check has given the halves twice the channels of the others.
+        unsafe {
+            Params { x: x.data_ptr(), single, halves, outer, inner, joins: joins.into() }
+                .launch(&Target::of(&x)?)
+        }
+    }
+}
+
+fn on_cpu<F: Real>(way: Way, x: &Tensor, source: &Tensor, output: &mut Tensor, inner: usize) -> Result<()> {
+    let (x, source, zero) = (Values::<F>::of(x)?, Values::<F>::of(source)?, F::zero());
+    let first = |x: F, value: F| if x < zero { zero } else { value };
+    let second = |x: F, value: F| if x >= zero { zero } else { value };
+    let (read, written) = if way == Way::Join { (2 * inner, inner) } else { (inner, 2 * inner) };
+    host::fill(output, |output: &mut [F]| {
+        host::for_each_row(output, written, |row, output| {
+            let (x, source) = (&x[row * inner..][..inner], &source[row * read..][..read]);
+            if way == Way::Join {
+                (0..inner).for_each(|i| output[i] = first(x[i], source[i]) + second(x[i], source[inner + i]));
+            } else {
+                (0..inner).for_each(|i| {
+                    (output[i], output[inner + i]) = (first(x[i], source[i]), second(x[i], source[i]))
+                });
+            }
+        })
+    })
+}
+
+macro_rules! operator {
+    ($name:ident, $schema:literal, $way:ident, $source:literal, $adjoint:ident) => {
+        pub struct $name;
+
+        impl Operator for $name {
+            const SCHEMA: &str = $schema;
+
+            fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+                Way::$way.outputs(args, $source)
+            }
+
+            fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+                Way::$way.run(args, $source, &outputs[0])
+            }
+
+            fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+                Self::cpu(args, outputs)
+            }
+
+            fn saves(_: &Args) -> Result<Saves> {
+                Ok(Saves::nothing().argument("x"))
+            }
+
+            fn backward(pass: &mut Backward) -> Result<()> {
+                let gradient = $adjoint::call_one(&[pass.grad(0)?.into(), pass.args().tensor("x")?.into()])?;
+                pass.set($source, gradient)
+            }
+        }
+    };
+}
+
+operator!(Ncrelu, "tch_ops::ncrelu(Tensor x) -> Tensor", Split, "x", Join);
+operator!(Join, "tch_ops::_ncrelu_join(Tensor halves, Tensor x) -> Tensor", Join, "halves", Split);
+operator!(Split, "tch_ops::_ncrelu_split(Tensor values, Tensor x) -> Tensor", Split, "values", Join);

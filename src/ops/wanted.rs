@@ -1,0 +1,63 @@
+//! A backward operator takes `int[] wanted`, one flag per gradient, and returns the flagged gradients alone.
+
+use tch::Tensor;
+
+use crate::Result;
+use crate::dispatch::{Args, Backward, Value};
+use crate::error::require;
+
+pub fn flags(wanted: &[bool]) -> Value {
+    Value::Ints(wanted.iter().map(|&flag| i64::from(flag).into()).collect())
+}
+
+/// The caller's side: which of some arguments need a gradient.
+pub struct Wanted<const N: usize> {
+    names: [&'static str; N],
+    needed: [bool; N],
+}
+
+impl<const N: usize> Wanted<N> {
+    /// An empty name stands for a gradient that this caller never wants.
+    pub fn by(pass: &Backward, names: [&'static str; N]) -> Result<Self> {
+        let mut needed = [false; N];
+        for (name, needed) in names.iter().zip(&mut needed) {
+            *needed = !name.is_empty() && pass.needs(name)?;
+        }
+        Ok(Self { names, needed })
+    }
+
+    pub fn flags(&self) -> Value {
+        flags(&self.needed)
+    }
+
+    pub fn deliver(self, pass: &mut Backward, gradients: Vec<Tensor>) -> Result<()> {
+        let names =
+            self.names.into_iter().zip(self.needed).filter_map(|(name, needed)| needed.then_some(name));
+        names.zip(gradients).try_for_each(|(name, gradient)| pass.set(name, gradient))
+    }
+}
+
+fn read<const N: usize>(args: &Args) -> Result<[bool; N]> {
+    let wanted = args.ints("wanted")?;
+    require!(wanted.len() == N, "wanted", "{N} flags", wanted.len());
+    Ok(std::array::from_fn(|i| wanted[i] != 0))
+}
+
+/// The outputs of a backward operator with N gradients: `make(index)` for each wanted one.
+pub fn allocate<const N: usize>(
+    args: &Args,
+    make: impl FnMut(usize) -> Result<Tensor>,
+) -> Result<Vec<Tensor>> {
+    let wanted = read::<N>(args)?;
+    (0..N).filter(|&i| wanted[i]).map(make).collect()
+}
+
+/// Those outputs, each in its place.
+pub fn spread<const N: usize>(args: &Args, outputs: &[Tensor]) -> Result<[Option<Tensor>; N]> {
+    let mut outputs = outputs.iter().map(Tensor::shallow_clone);
+    Ok(read(args)?.map(|wanted| if wanted { outputs.next() } else { None }))
+}
+
+pub fn zero<'a>(gradients: impl IntoIterator<Item = &'a mut Option<Tensor>>) -> Result<()> {
+    Ok(gradients.into_iter().flatten().try_for_each(|gradient| gradient.f_zero_().map(drop))?)
+}
