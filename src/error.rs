@@ -78,7 +78,8 @@ pub(crate) fn or_panic<T>(result: Result<T>) -> T {
 /// Returns [`Error::argument`] unless the condition holds. The texts are format strings.
 macro_rules! require {
     ($condition:expr, $name:expr, $expected:literal, $got:expr) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             return Err($crate::Error::argument($name, format_args!($expected), $got));
         }
     };

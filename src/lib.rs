@@ -33,13 +33,20 @@ pub use ops::columns::{
 };
 pub use ops::conv::{depthwise_conv2d, f_depthwise_conv2d};
 pub use ops::irnn::{f_irnn, f_irnn_directions, irnn, irnn_directions};
+pub use ops::map::{f_map, f_map_reduce, map, map_reduce};
 pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};
 pub use ops::ncrelu::{f_ncrelu, ncrelu};
+pub use ops::primitives::arithmetic::{
+    add, amax, exp, f_add, f_amax, f_exp, f_log, f_mul, f_pow, f_relu, f_sub, f_sum, log, mul, pow, relu,
+    sub, sum,
+};
+pub use ops::primitives::movement::{f_permute, f_reshape, f_slice, permute, reshape, slice};
 pub use ops::window::Window;
 
 /// Makes the manual's code part of the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
+#[doc = include_str!("../docs/msd.md")]
 #[doc = include_str!("../docs/torchscript.md")]
 struct Manual;

@@ -223,6 +223,82 @@ pub fn depthwise(
     Case { flops: 2.0 * product(&shape) * product(&kernel) / product(&stride), ..case }
 }
 
+/// An operator on plain random tensors.
+fn plain(
+    operator: &str,
+    note: &str,
+    shapes: &[Shape],
+    kind: Kind,
+    ours: fn(&[Tensor]) -> Tensor,
+    builtin: fn(&[Tensor]) -> Tensor,
+) -> Case {
+    let (name, shapes) = (name(operator, shapes[0], note, kind), shapes.to_vec());
+    let case = Case::new(
+        name,
+        move |device| shapes.iter().map(|shape| randn(shape, 1.0, kind, device)).collect(),
+        ours,
+        builtin,
+    );
+    Case { rereads: !matches!(operator, "sum" | "permute" | "slice"), ..case }
+}
+
+fn primitives() -> Vec<Case> {
+    const IMAGE: Shape = &[128, 256, 56, 56];
+    const SQUARE: Shape = &[16384, 16384];
+    vec![
+        plain("exp", "", &[IMAGE], F32, |t| tch_ops::exp(&t[0]), |t| t[0].exp()),
+        plain(
+            "mul",
+            "per-channel",
+            &[IMAGE, &[256, 1, 1]],
+            BF16,
+            |t| tch_ops::mul(&t[0], &t[1]),
+            |t| &t[0] * &t[1],
+        ),
+        plain(
+            "sum",
+            "per-channel",
+            &[IMAGE],
+            F32,
+            |t| tch_ops::sum(&t[0], &[0, 2, 3], false),
+            |t| t[0].sum_dim_intlist(&[0, 2, 3][..], false, None),
+        ),
+        plain("amax", "rows", &[SQUARE], F32, |t| tch_ops::amax(&t[0], &[1], false), |t| t[0].amax(1, false)),
+        plain(
+            "permute",
+            "to-nhwc",
+            &[IMAGE],
+            BF16,
+            |t| tch_ops::permute(&t[0], &[0, 2, 3, 1]),
+            |t| t[0].permute([0, 2, 3, 1]).contiguous(),
+        ),
+        plain(
+            "slice",
+            "pad",
+            &[IMAGE],
+            F32,
+            |t| tch_ops::slice(&t[0], &[0, 0, -1, -1], &[128, 256, 57, 57]),
+            |t| t[0].constant_pad_nd([1; 4]),
+        ),
+        plain(
+            "map",
+            "scaled mish",
+            &[IMAGE, &[256, 1, 1]],
+            F32,
+            |t| tch_ops::map("b * a * tanh(log(1 + exp(a)))", t),
+            |t| &t[1] * &t[0] * (t[0].exp() + 1).log().tanh(),
+        ),
+        plain(
+            "map_reduce",
+            "charbonnier",
+            &[IMAGE, IMAGE],
+            F32,
+            |t| tch_ops::map_reduce("sqrt((a - b) * (a - b) + 1e-3)", t, "sum", &[1, 2, 3], false),
+            |t| ((&t[0] - &t[1]).square() + 1e-3).sqrt().sum_dim_intlist(&[1, 2, 3][..], false, None),
+        ),
+    ]
+}
+
 pub fn for_device(device: Device) -> Vec<Case> {
     if !device.is_cuda() {
         return vec![
@@ -233,7 +309,7 @@ pub fn for_device(device: Device) -> Vec<Case> {
             batch_norm(&[8, 64, 56, 56], F32, Nchw, true),
         ];
     }
-    vec![
+    let layers = [
         msd_block(&[4, 1, 512, 512], 100, 1, F32),
         msd_block(&[4, 1, 512, 512], 100, 1, BF16),
         msd_block(&[4, 1, 512, 512], 200, 1, F32),
@@ -261,5 +337,6 @@ pub fn for_device(device: Device) -> Vec<Case> {
         depthwise([64, 384, 32, 32], [31, 31], [1, 1], F32, Nchw, false),
         depthwise([64, 384, 32, 32], [31, 31], [1, 1], BF16, Nchw, false),
         depthwise([64, 128, 56, 56], [51, 5], [1, 1], BF16, Nchw, false),
-    ]
+    ];
+    layers.into_iter().chain(primitives()).collect()
 }

@@ -46,9 +46,12 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings, with_forward: bool) -> 
     let forward = |contender: &Contender| Ok(vec![contender(&inputs)]);
     let train = |contender: &Contender| {
         let leaves: Vec<_> = inputs.iter().map(|input| input.detach().set_requires_grad(true)).collect();
-        Ok(grad(&[contender(&leaves)], &[&incoming], &leaves, Retain::Nothing)?
-            .into_iter()
-            .flatten()
+        let gradients =
+            grad(&[contender(&leaves)], &[&incoming], &leaves, Retain::Nothing)?.into_iter().flatten();
+        // A gradient that is only a view has yet to be paid for.
+        Ok(gradients
+            .zip(&inputs)
+            .map(|(gradient, input)| if input.is_contiguous() { gradient.contiguous() } else { gradient })
             .collect())
     };
     let train_bytes = (if case.rereads { 3.0 } else { 2.0 }) * read + 2.0 * written;

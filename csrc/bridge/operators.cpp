@@ -134,7 +134,7 @@ bool is_supported(c10::TypePtr type) {
   }
 }
 
-void check_schema(const c10::FunctionSchema& schema) {
+void check_schema(const c10::FunctionSchema& schema, bool may_alias) {
   TORCH_CHECK(schema.getNamespace(), "the schema of ", schema.name(),
               " needs a namespace, as in my_ops::name");
   for (const c10::Argument& argument : schema.arguments()) {
@@ -142,7 +142,8 @@ void check_schema(const c10::FunctionSchema& schema) {
                 " has the type ", argument.type()->repr_str(), ", which is not supported");
   }
   for (const c10::Argument& output : schema.returns()) {
-    TORCH_CHECK((returns_list(schema) || *output.type() == *c10::TensorType::get()) && !output.alias_info(),
+    TORCH_CHECK((returns_list(schema) || *output.type() == *c10::TensorType::get()) &&
+                    (may_alias || !output.alias_info()),
                 schema.name(), ": must return new tensors, or one list of them");
   }
 }
@@ -152,11 +153,11 @@ void check_schema(const c10::FunctionSchema& schema) {
 extern "C" {
 
 // `is_new` comes back false, and nothing changes, if the very same schema is registered already.
-Error tch_ops_operator_register(const char* text, bool autocast, Callback callback, const void* definition,
-                                bool* is_new) {
+Error tch_ops_operator_register(const char* text, bool autocast, bool composite, Callback callback,
+                                const void* definition, bool* is_new) {
   return guarded([&] {
     c10::FunctionSchema schema = torch::schema(text);
-    check_schema(schema);
+    check_schema(schema, composite);
     const std::string name = c10::toString(schema.operator_name());
     auto existing = c10::Dispatcher::singleton().findSchema(schema.operator_name());
     *is_new = !existing;
@@ -171,12 +172,17 @@ Error tch_ops_operator_register(const char* text, bool autocast, Callback callba
       library->impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
     };
     library->def(text);
-    for (auto [key, stage] : {std::pair{DispatchKey::CPU, Stage::Cpu},
-                              {DispatchKey::CUDA, Stage::Cuda},
-                              {DispatchKey::Meta, Stage::Meta},
-                              {DispatchKey::Autograd, Stage::Autograd}}) {
+    auto add_stage = [&](DispatchKey key, Stage stage) {
       add(key, torch::CppFunction::makeFromBoxedFunctor(
                    std::make_unique<RustKernel>(callback, definition, stage)));
+    };
+    if (composite) {
+      add_stage(DispatchKey::CompositeImplicitAutograd, Stage::Meta);
+    } else {
+      add_stage(DispatchKey::CPU, Stage::Cpu);
+      add_stage(DispatchKey::CUDA, Stage::Cuda);
+      add_stage(DispatchKey::Meta, Stage::Meta);
+      add_stage(DispatchKey::Autograd, Stage::Autograd);
     }
     if (schema.is_mutable()) {
       add(DispatchKey::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<count_writes>());
@@ -204,7 +210,16 @@ void tch_ops_operator_free(OperatorHandle* op) { delete op; }
 
 // Checks the arguments' types against the schema, and appends the defaults of those left out.
 Error tch_ops_operator_complete(const OperatorHandle* op, Stack* stack) {
-  return guarded([&] { op->schema().checkAndNormalizeInputs(*stack); });
+  return guarded([&] {
+    // libtorch's check does not take symbolic sizes for the integers that they stand for.
+    Stack plain = *stack;
+    for (c10::IValue& value : plain) {
+      if (value.isSymInt()) value = 0;
+      if (value.isSymIntList()) value = std::vector<int64_t>();
+    }
+    op->schema().checkAndNormalizeInputs(plain);
+    stack->insert(stack->end(), plain.begin() + stack->size(), plain.end());
+  });
 }
 
 Error tch_ops_operator_call(const OperatorHandle* op, Stack* stack, bool below_autograd) {

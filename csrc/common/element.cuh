@@ -60,27 +60,31 @@ using Bits = std::conditional_t<
     Bytes >= 16, uint4,
     std::conditional_t<Bytes == 8, uint2, std::conditional_t<Bytes == 4, uint32_t, uint16_t>>>;
 
+// A copy needs only the size of its elements.
+template <class T>
+using Word = std::conditional_t<sizeof(T) == 8, uint64_t, Bits<sizeof(T)>>;
+
 // Goes through integers, since nvcc copies a struct of halves element by element.
 template <int N, class T>
 __device__ Pack<T, N> load(const T* source) {
-  using Word = Bits<sizeof(T) * N>;
+  using Unit = Bits<sizeof(T) * N>;
   Pack<T, N> pack;
 #pragma unroll
-  for (int i = 0; i < int(sizeof(pack) / sizeof(Word)); ++i) {
-    Word word = reinterpret_cast<const Word*>(source)[i];
-    memcpy(reinterpret_cast<char*>(&pack) + i * sizeof(Word), &word, sizeof(Word));
+  for (int i = 0; i < int(sizeof(pack) / sizeof(Unit)); ++i) {
+    Unit word = reinterpret_cast<const Unit*>(source)[i];
+    memcpy(reinterpret_cast<char*>(&pack) + i * sizeof(Unit), &word, sizeof(Unit));
   }
   return pack;
 }
 
 template <int N, class T>
 __device__ void store(T* target, const Pack<T, N>& pack) {
-  using Word = Bits<sizeof(T) * N>;
+  using Unit = Bits<sizeof(T) * N>;
 #pragma unroll
-  for (int i = 0; i < int(sizeof(pack) / sizeof(Word)); ++i) {
-    Word word;
-    memcpy(&word, reinterpret_cast<const char*>(&pack) + i * sizeof(Word), sizeof(Word));
-    reinterpret_cast<Word*>(target)[i] = word;
+  for (int i = 0; i < int(sizeof(pack) / sizeof(Unit)); ++i) {
+    Unit word;
+    memcpy(&word, reinterpret_cast<const char*>(&pack) + i * sizeof(Unit), sizeof(Unit));
+    reinterpret_cast<Unit*>(target)[i] = word;
   }
 }
 

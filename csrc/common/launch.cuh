@@ -74,10 +74,6 @@ Error with_widest_pack(int alignment, Body&& body) {
   return body(Int<1>());
 }
 
-inline int tune(const char* name, int fallback) {
-  return getenv(name) ? atoi(getenv(name)) : fallback;
-}  // TUNING
-
 inline Error describe(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // or libtorch would report it again
@@ -92,6 +88,12 @@ inline Error describe(cudaError_t error) {
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

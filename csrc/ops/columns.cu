@@ -23,10 +23,8 @@ struct Sharing {
 
 // A thread gathers N values of one image row, and stores them everywhere that they are needed.
 template <class T, int N>
-__global__ void im2col_kernel(const __grid_constant__ Params p, Sharing sharing, int pf) {
+__global__ void im2col_kernel(const __grid_constant__ Params p, Sharing sharing, int planes_ahead) {
   await_previous_kernel();
-  if (pf == 1 && thread_index() * 128 < p.planes * p.y.size * p.x.size * sizeof(T))
-    prefetch(static_cast<char*>(p.image) + thread_index() * 128);
   DigitsOf<uint64_t> index{thread_index()};
   const int column = index.next(p.x.outputs / N) * N, row = index.next(sharing.rows),
             phase = index.next(sharing.phases);
@@ -37,8 +35,9 @@ __global__ void im2col_kernel(const __grid_constant__ Params p, Sharing sharing,
   const int y = row * p.y.stride + phase * p.y.dilation - p.y.padding;
   const unsigned width = unsigned(y) < unsigned(p.y.size) ? p.x.size : 0;
   const T* source = settled(static_cast<const T*>(p.image) + (int64_t(index.rest) * p.y.size + y) * p.x.size);
-  if (pf > 1 && width && index.rest + pf < p.planes)
-    prefetch(source + int64_t(pf) * p.y.size * p.x.size + min(column * p.x.stride, p.x.size - 1));
+  // A load that goes to memory would wait behind all the stores, so later threads' pixels are called into L2.
+  if (width && index.rest + planes_ahead < p.planes)
+    prefetch(source + int64_t(planes_ahead) * p.y.size * p.x.size + min(column * p.x.stride, p.x.size - 1));
   const int64_t tap_size = int64_t(p.y.outputs) * p.x.outputs;
   const int64_t hop = int64_t(sharing.phases) * p.x.kernel * tap_size - p.x.outputs;
   T* target = static_cast<T*>(p.columns) + (index.rest * p.y.kernel + phase) * p.x.kernel * tap_size +
@@ -59,14 +58,15 @@ __global__ void im2col_kernel(const __grid_constant__ Params p, Sharing sharing,
 
 template <class T>
 Error launch_im2col(const Params& p, const Target& target) {
-  // A copy needs only the size of its elements.
-  using Word = std::conditional_t<sizeof(T) == 8, uint64_t, Bits<sizeof(T)>>;
   const int step = p.y.dilation == 1 ? std::min(p.y.stride, p.y.kernel) : p.y.kernel;
   const Sharing sharing{step, p.y.outputs + (p.y.kernel - 1) / step};
-  return with_widest_pack<Word>(alignment_of<T>({p.columns}, p.x.outputs), [&](auto n) {
+  // About one and a half waves of threads.
+  const int planes_ahead = ceil_div(int64_t(kProcessors) * 3072 * 16,
+                                    int64_t(sharing.phases) * sharing.rows * p.x.outputs * sizeof(T));
+  return with_widest_pack<Word<T>>(alignment_of<T>({p.columns}, p.x.outputs), [&](auto n) {
     int64_t threads = p.planes * sharing.phases * sharing.rows * (p.x.outputs / n());
-    return launch<im2col_kernel<Word, n()>>(target, ceil_div(threads, kThreads * tune("CT", 2)),
-                                            kThreads * tune("CT", 2), 0, p, sharing, tune("PF", 0));
+    return launch<im2col_kernel<Word<T>, n()>>(target, ceil_div(threads, 2 * kThreads), 2 * kThreads, 0, p,
+                                               sharing, planes_ahead);
   });
 }
 

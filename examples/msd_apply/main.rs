@@ -78,7 +78,9 @@ fn run(options: &Options) -> Result<()> {
     let mut store = VarStore::new(common::choose_device(options.cpu));
     let model = f_load_msd(store.root(), &options.checkpoint, options.dilations.as_deref())?;
     store.freeze();
-    Tf32::OFF.set()?;
+    if store.device().is_cuda() {
+        Tf32::OFF.set()?;
+    }
     let white = if options.unscaled || matches!(model, MsdModel::Segmentation(_)) { 255.0 } else { 1.0 };
     let jobs = jobs(options)?;
     let bar = common::progress_bar(jobs.len() as u64)?;

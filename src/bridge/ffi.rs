@@ -84,6 +84,7 @@ unsafe extern "C" {
     pub fn tch_ops_operator_register(
         schema: *const c_char,
         autocast: bool,
+        composite: bool,
         callback: OperatorCallback,
         definition: *const c_void,
         is_new: &mut bool,

@@ -253,29 +253,50 @@ impl Kernel {
                 .try_for_each(|tensor| tensors.push_tensor(tensor))?;
             let mut pointers: Vec<*mut c_void> =
                 values.iter_mut().map(|value| ptr::from_mut(value).cast()).collect();
-            let (stream, [tx, ty, tz]) = (Stream::current(self.0.device)?.raw()?.cast(), grid.threads);
-            // SAFETY: the handles are live, the pointers lead to the values, and the caller vouches for the kernel.
+            // SAFETY: the name and the stack are live, the pointers lead to the values, and the caller vouches for the rest.
             unsafe {
                 ffi::tch_ops_report_launch(self.0.name.as_ptr(), tensors.raw()).check()?;
-                let (function, [x, y, z], pointers) =
-                    (self.0.function, [x, y, z].map(|n| n as u32), pointers.as_mut_ptr());
-                in_context(self.0.context, || {
-                    driver(sys::cuLaunchKernel(
-                        function,
-                        x,
-                        y,
-                        z,
-                        tx,
-                        ty,
-                        tz,
-                        grid.shared_bytes,
-                        stream,
-                        pointers,
-                        ptr::null_mut(),
-                    ))
-                })
+                self.start(grid, &mut pointers)
             }
         };
         launch().map_err(|error| error.within(&self.0.name.to_string_lossy()))
+    }
+
+    /// Launches a kernel whose one parameter is a struct, from inside an operator.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch), with `words` as that struct; and the grid is within CUDA's limits.
+    pub(crate) unsafe fn launch_with_struct(&self, grid: Grid, words: &[u64]) -> Result<()> {
+        if self.0.parameter_sizes.as_ref().is_some_and(|sizes| sizes[..] != [size_of_val(words)]) {
+            return Err(Error::new("a kernel's parameter differs between Rust and CUDA"));
+        }
+        // SAFETY: the driver only reads the struct, and the caller vouches for it.
+        unsafe { self.start(grid, &mut [words.as_ptr().cast_mut().cast()]) }
+    }
+
+    /// # Safety
+    /// `arguments` point to the values of the kernel's parameters, with which it is safe to run.
+    unsafe fn start(&self, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
+        let (stream, function) = (Stream::current(self.0.device)?.raw()?.cast(), self.0.function);
+        let ([x, y, z], [tx, ty, tz]) = (grid.blocks.map(|n| n as u32), grid.threads);
+        let (shared, arguments) = (grid.shared_bytes, arguments.as_mut_ptr());
+        // SAFETY: the handles are live, and the caller vouches for the arguments.
+        unsafe {
+            in_context(self.0.context, || {
+                driver(sys::cuLaunchKernel(
+                    function,
+                    x,
+                    y,
+                    z,
+                    tx,
+                    ty,
+                    tz,
+                    shared,
+                    stream,
+                    arguments,
+                    ptr::null_mut(),
+                ))
+            })
+        }
     }
 }

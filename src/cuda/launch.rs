@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::Stream;
 use crate::Result;
@@ -22,8 +22,12 @@ pub(crate) struct Target {
 impl Target {
     /// The current stream of the tensor's device, and the tensor's type.
     pub fn of(tensor: &Tensor) -> Result<Self> {
+        Self::with_kind(tensor, tensor.f_kind()?)
+    }
+
+    pub fn with_kind(tensor: &Tensor, kind: Kind) -> Result<Self> {
         let stream = Stream::current(tensor.device())?;
-        Ok(Self { stream: stream.raw()?, device: stream.0.device, kind: ffi::kind_code(tensor.f_kind()?)? })
+        Ok(Self { stream: stream.raw()?, device: stream.0.device, kind: ffi::kind_code(kind)? })
     }
 }
 

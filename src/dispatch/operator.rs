@@ -26,6 +26,9 @@ pub trait Operator: 'static {
     /// Whether autocast converts the floating tensors to its low type.
     const AUTOCAST: bool = false;
 
+    /// Whether 0-d CPU tensors may stand beside tensors of another device.
+    const CPU_SCALARS: bool = false;
+
     /// Checks the arguments and allocates the outputs with [`empty`](super::empty), for every device.
     ///
     /// On Meta this is all that runs: read sizes with [`shape`](super::shape), and touch no data.
@@ -62,6 +65,9 @@ type Compute = fn(&Args, &mut [Tensor]) -> Result<()>;
 pub(crate) struct Definition {
     schema: &'static str,
     autocast: bool,
+    cpu_scalars: bool,
+    /// Whether `outputs` is the whole operator, made of other operators that autograd sees.
+    is_composite: bool,
     outputs: fn(&Args) -> Result<Vec<Tensor>>,
     cpu: Compute,
     cuda: Compute,
@@ -75,6 +81,8 @@ impl Definition {
         Self {
             schema: O::SCHEMA,
             autocast: O::AUTOCAST,
+            cpu_scalars: O::CPU_SCALARS,
+            is_composite: false,
             outputs: O::outputs,
             cpu: O::cpu,
             cuda: O::cuda,
@@ -82,6 +90,11 @@ impl Definition {
             backward: O::backward,
             handle: OnceLock::new(),
         }
+    }
+
+    pub const fn composite(mut self) -> Self {
+        self.is_composite = true;
+        self
     }
 
     pub fn name(&self) -> &'static str {
@@ -104,7 +117,14 @@ impl Definition {
         let definition = std::ptr::from_ref(self).cast();
         // SAFETY: `run` reads the pointer as a `Definition`, and this one lives for ever.
         unsafe {
-            ffi::tch_ops_operator_register(schema.as_ptr(), self.autocast, run, definition, &mut is_new)
+            ffi::tch_ops_operator_register(
+                schema.as_ptr(),
+                self.autocast,
+                self.is_composite,
+                run,
+                definition,
+                &mut is_new,
+            )
         }
         .check()?;
         Ok(is_new)
@@ -117,7 +137,7 @@ impl Definition {
             Stage::Cuda => self.cuda,
             Stage::Meta => |_, _| Ok(()),
         };
-        args.check_one_device()?;
+        args.check_one_device(self.cpu_scalars)?;
         let mut outputs = (self.outputs)(&args)?;
         compute(&args, &mut outputs)?;
         Ok(outputs)

@@ -187,10 +187,13 @@ impl Args {
     }
 
     /// Keeps a pointer from reaching a kernel of another device.
-    pub(super) fn check_one_device(&self) -> Result<()> {
+    pub(super) fn check_one_device(&self, cpu_scalars: bool) -> Result<()> {
         // tch calls the Meta device Mps.
         let describe = |device| if device == Device::Mps { "Meta".into() } else { format!("{device:?}") };
-        let mut devices = self.named_tensors().map(|(name, tensor)| (name, tensor.device()));
+        let mut devices = self
+            .named_tensors()
+            .filter(|(_, tensor)| !(cpu_scalars && tensor.dim() == 0 && tensor.device() == Device::Cpu))
+            .map(|(name, tensor)| (name, tensor.device()));
         let Some((first, expected)) = devices.next() else { return Ok(()) };
         devices.find(|&(_, device)| device != expected).map_or(Ok(()), |(name, device)| {
             let expected = format!("the device of `{first}`, {}", describe(expected));

@@ -7,9 +7,11 @@ pub(crate) mod conv;
 mod host;
 pub(crate) mod irnn;
 mod layout;
+pub(crate) mod map;
 pub(crate) mod msd;
 pub(crate) mod ncrelu;
 mod out;
+pub(crate) mod primitives;
 mod wanted;
 pub(crate) mod window;
 
@@ -35,10 +37,10 @@ trait Builtin: Operator {
 }
 
 macro_rules! operators {
-    ($($operator:ty,)*) => {
+    ($($operator:ty $(: $how:ident)?,)*) => {
         $(impl Builtin for $operator {
             fn definition() -> &'static Definition {
-                static DEFINITION: Definition = Definition::of::<$operator>();
+                static DEFINITION: Definition = Definition::of::<$operator>()$(.$how())?;
                 &DEFINITION
             }
         })*
@@ -60,6 +62,22 @@ operators! {
     conv::ConvBackward,
     irnn::Irnn,
     irnn::IrnnBackward,
+    map::Map,
+    map::MapReduce,
+    map::derivative::Gradient,
+    map::derivative::Ties,
+    primitives::arithmetic::Relu,
+    primitives::arithmetic::Log,
+    primitives::arithmetic::Exp,
+    primitives::arithmetic::Add,
+    primitives::arithmetic::Sub,
+    primitives::arithmetic::Mul,
+    primitives::arithmetic::Pow,
+    primitives::arithmetic::Sum,
+    primitives::arithmetic::Amax,
+    primitives::movement::Reshape: composite,
+    primitives::movement::Permute,
+    primitives::movement::Slice,
     ncrelu::Ncrelu,
     ncrelu::Join,
     ncrelu::Split,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch._dynamo.testing
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 ops = torch.ops.tch_ops
 
@@ -17,6 +17,22 @@ CASES = {
     "im2col": lambda n, t: (ops.im2col.default, (t(n, 2, 6, 5), [3, 2], [2, 1], [1, 0])),
     "col2im": lambda n, t: (ops.col2im.default, (t(n, 2, 3, 2, 3, 4), [6, 5], [2, 1], [1, 0])),
     "depthwise": lambda n, t: (ops.depthwise_conv2d.default, (t(n, 2, 6, 5), t(4, 1, 3, 3), t(4), [2, 1], [1, 1])),
+    **{
+        name: lambda n, t, name=name: (getattr(ops, name).default, (leaf(t(n, 3).exp()),))
+        for name in ["relu", "log", "exp"]
+    },
+    **{
+        name: lambda n, t, name=name: (getattr(ops, name).default, (leaf(t(n, 3, 1).exp()), t(4)))
+        for name in ["add", "sub", "mul", "pow"]
+    },
+    "mul_scalar": lambda n, t: (ops.mul.default, (t(n, 3), leaf(torch.tensor(2.0, dtype=torch.bfloat16)))),
+    "sum": lambda n, t: (ops.sum.default, (t(n, 3, 4), [0, 2])),
+    "amax": lambda n, t: (ops.amax.default, (t(n, 3, 4), [1], True)),
+    "reshape": lambda n, t: (ops.reshape.default, (t(n, 3, 4), [-1, 12])),
+    "permute": lambda n, t: (ops.permute.default, (t(n, 3, 4), [2, 0, 1])),
+    "slice": lambda n, t: (ops.slice.default, (t(n, 3), [-1, 1], [2, 5])),
+    "map": lambda n, t: (ops.map.default, ("a * tanh(b)", [t(n, 3), t(3)])),
+    "map_reduce": lambda n, t: (ops.map_reduce.default, ("a * tanh(b)", [t(n, 3), t(3)], "mean", [0])),
     "irnn": lambda n, t: (ops.irnn.default, (t(n, 2, 3, 5), t(4, 2), t(4, 2))),
     "batch_norm": lambda n, t: (ops.batch_norm.default, (t(n, 3, 4, 5), t(3), t(3), 1e-3, 1, None, True)),
     "batch_norm_eval": lambda n, t: (ops.batch_norm_eval.default, (t(n, 3, 4), t(3), None, t(3), leaf(t(3).exp()))),
@@ -46,12 +62,14 @@ def with_gradients(function, arguments):
 
 
 class OnFirst(torch.nn.Module):
-    """The operator as a function of its first argument."""
+    """The operator as a function of its first tensor."""
 
-    def __init__(self, operator, rest):
+    def __init__(self, operator, arguments):
         super().__init__()
-        constants = tree_map_only(torch.Tensor, torch.detach, rest)
-        self.call = lambda x: operator(x, *constants)
+        first, constants = tensors(arguments)[0], {id(t): t.detach() for t in tensors(arguments)}
+        leaves, structure = tree_flatten(arguments)
+        fixed = [None if value is first else [constants.get(id(value), value)] for value in leaves]
+        self.call = lambda x: operator(*structure.unflatten([x if value is None else value[0] for value in fixed]))
 
     def forward(self, x):
         return self.call(x)
@@ -77,11 +95,11 @@ def test_opcheck_of_out_overloads(name, device):
 
 @pytest.mark.parametrize("name", CASES)
 def test_export_keeps_the_batch_dynamic(name, device):
-    operator, (x, *rest) = make(name, 4, device)
-    module = OnFirst(operator, rest)
-    program = torch.export.export(module, (x.detach(),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    operator, arguments = make(name, 4, device)
+    module, x = OnFirst(operator, arguments), tensors(arguments)[0]
+    program = torch.export.export(module, (x.detach(),), dynamic_shapes=({0: torch.export.Dim("batch", min=2)},))
     for batch in (2, 7):
-        other = make(name, batch, device)[1][0].detach()
+        other = tensors(make(name, batch, device)[1])[0].detach()
         torch.testing.assert_close(program.module()(other), module(other), rtol=0, atol=0)
 
 

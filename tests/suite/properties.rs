@@ -13,22 +13,26 @@ use crate::generic::{LAYOUTS, arranged};
 use crate::reference;
 use crate::support::{CPU, CUDA, KINDS, needs};
 
-/// `TCH_OPS_CASES` sets how many cases each property tries.
-fn check<S: Strategy>(device: Device, shapes: S, case: impl Fn(S::Value) -> Case) {
-    let cases = std::env::var("TCH_OPS_CASES").map_or(48, |count| count.parse().unwrap());
-    let config = Config {
+pub fn runner(cases: u32) -> TestRunner {
+    let rng_seed = RngSeed::Fixed(1);
+    TestRunner::new(Config {
         cases,
-        rng_seed: RngSeed::Fixed(1),
+        rng_seed,
         failure_persistence: None,
         max_shrink_iters: 30,
         ..Config::default()
-    };
+    })
+}
+
+/// `TCH_OPS_CASES` sets how many cases each property tries.
+fn check<S: Strategy>(device: Device, shapes: S, case: impl Fn(S::Value) -> Case) {
+    let cases = std::env::var("TCH_OPS_CASES").map_or(48, |count| count.parse().unwrap());
     let property = |(shape, kind, layout): (S::Value, Kind, usize)| {
         let (case, (name, layout)) = (case(shape), LAYOUTS[layout]);
         case.check(name, &arranged(&case.tensors(kind, device, 0), layout));
         Ok(())
     };
-    TestRunner::new(config).run(&(shapes, select(&KINDS[..]), 0..LAYOUTS.len()), property).unwrap();
+    runner(cases).run(&(shapes, select(&KINDS[..]), 0..LAYOUTS.len()), property).unwrap();
 }
 
 /// Sides that are multiples of the vector widths, and sides that are not.
@@ -150,4 +154,64 @@ fn depthwise(#[values(CPU, CUDA)] device: Device) {
             cases::depthwise(&[batch, channels, sides[0], sides[1]], multiplier, kernel, window, bias)
         },
     );
+}
+
+/// Sizes, each with three flags.
+fn flagged_axes() -> impl Strategy<Value = Vec<(i64, [bool; 3])>> {
+    prop_oneof![
+        vec((side(200), any::<[bool; 3]>()), 1..3),
+        vec((side(16), any::<[bool; 3]>()), 3..5),
+        vec((1..4i64, any::<[bool; 3]>()), 0..9)
+    ]
+}
+
+fn flagged(axes: &[(i64, [bool; 3])], flag: usize) -> Vec<i64> {
+    (0..).zip(axes).filter_map(|(axis, (_, flags))| flags[flag].then_some(axis)).collect()
+}
+
+#[rstest]
+fn broadcasts(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(device, (flagged_axes(), select(&["add", "sub", "mul", "pow"][..])), |(axes, operator)| {
+        let [a, b] = [0, 1].map(|i| {
+            axes.iter().map(|(size, flags)| if flags[i] && flags[2] { 1 } else { *size }).collect::<Vec<_>>()
+        });
+        cases::elementwise(operator, &[&a, &b[flagged(&axes, 2).len() / 4..]])
+    });
+}
+
+#[rstest]
+fn reductions(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(
+        device,
+        (flagged_axes(), select(&["sum", "amax"][..]), any::<bool>()),
+        |(axes, operator, keepdim)| {
+            cases::reduction(
+                operator,
+                &axes.iter().map(|axis| axis.0).collect::<Vec<_>>(),
+                &flagged(&axes, 0),
+                keepdim,
+            )
+        },
+    );
+}
+
+#[rstest]
+fn permute_and_slice(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(device, (flagged_axes(), any::<bool>()), |(axes, permutes)| {
+        let (shape, mut order): (Vec<_>, Vec<_>) = axes.iter().map(|axis| axis.0).zip(0..).unzip();
+        order.sort_by_key(|&axis: &i64| axes[axis as usize].1);
+        let ends = |i: usize| {
+            axes.iter()
+                .map(|(size, flags)| i64::from(flags[i]) * if flags[2] { size / 3 } else { -1 })
+                .collect::<Vec<_>>()
+        };
+        if permutes {
+            cases::permute(&shape, &order)
+        } else {
+            cases::slice(&shape, &ends(0), &ends(1).iter().map(|end| -end).collect::<Vec<_>>())
+        }
+    });
 }

@@ -147,3 +147,20 @@ pub fn conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, window: Window
     let y = (1..kh * kw).fold(product(0), |sum, tap| sum + product(tap)).flatten(1, 2);
     bias.into_iter().fold(y, |y, bias| y + bias.view([-1, 1, 1]))
 }
+
+pub fn reduce(x: &Tensor, reduction: &str, dims: &[i64], keepdim: bool) -> Tensor {
+    match reduction {
+        "sum" => x.sum_dim_intlist(dims, keepdim, None),
+        "mean" => x.mean_dim(dims, keepdim, None),
+        "max" => x.amax(dims, keepdim),
+        _ => x.amin(dims, keepdim),
+    }
+}
+
+pub fn slice(x: &Tensor, starts: &[i64], stops: &[i64]) -> Tensor {
+    (0..x.dim()).fold(x.shallow_clone(), |x, axis| {
+        let (before, after) = ((-starts[axis]).max(0), (stops[axis] - x.size()[axis]).max(0));
+        let padded = x.constant_pad_nd([vec![0; 2 * (x.dim() - 1 - axis)], vec![before, after]].concat());
+        padded.narrow(axis as i64, starts[axis] + before, stops[axis] - starts[axis])
+    })
+}

@@ -42,6 +42,7 @@ struct Params {
   Axis y, x;
   int32_t channels, multiplier, channels_last, most_parts;
   Pass pass;
+  int32_t is_paired;  // whether the input's gradient is launched directly before the weights'
 
   __host__ __device__ int taps() const { return y.kernel * x.kernel; }
   __host__ __device__ bool transposed() const { return pass == Pass::InputGradient; }
@@ -82,6 +83,21 @@ struct Params {
       if (cost(parts) <= cost(best)) best = parts;
     }
     return best;
+  }
+};
+
+// Lasts for a kernel, in place of `await_previous_kernel`. The two gradients of a pair do not depend on each
+// other, so the second starts once all that came before the first is done, and only ends after the first.
+struct Turn {
+  bool follows;
+
+  __device__ explicit Turn(const Params& p) : follows(p.is_paired && p.pass == Pass::WeightGradient) {
+    if (!follows) await_previous_kernel();
+    if (!follows && p.is_paired) let_next_kernel_start();
+  }
+
+  __device__ ~Turn() {
+    if (follows) await_previous_kernel();
   }
 };
 

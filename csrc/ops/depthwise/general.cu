@@ -11,7 +11,7 @@ constexpr int kThreads = 256, kSamples = 4, kTapsAtOnce = 10;
 template <class T>
 __global__ __launch_bounds__(kThreads) void general_kernel(const __grid_constant__ Params p, Period down,
                                                            Period across) {
-  await_previous_kernel();
+  const Turn turn(p);
   const Image &source = p.source, &results = p.target;
   const int channels = p.transposed() ? p.channels : p.channels * p.multiplier;
   DigitsOf<uint64_t> index{thread_index()};
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kThreads) void general_kernel(const __grid_constant
 template <class T>
 __global__ __launch_bounds__(kThreads) void general_weights_kernel(const __grid_constant__ Params p,
                                                                    int parts) {
-  await_previous_kernel();
+  const Turn turn(p);
   const int filters = p.channels * p.multiplier;
   Digits block{blockIdx.x};
   const int first_tap = block.next(p.taps() / kTapsAtOnce + 1) * kTapsAtOnce;
@@ -152,9 +152,8 @@ Error launch_depthwise(const Params& p, const Target& target) {
   int parts = 0;
   if constexpr (!is_double<T>) {
     if (p.multiplier == 1 && p.y.dilation == 1 && p.x.dilation == 1) {
-      if (!tune("BIG", 0))
-        attempt = p.channels_last ? try_small_channels_last<T>(p, target, parts)
-                                  : try_small_planes<T>(p, target, parts);
+      attempt = p.channels_last ? try_small_channels_last<T>(p, target, parts)
+                                : try_small_planes<T>(p, target, parts);
       // These read channels-last tensors one element at a time, which only many taps pay for.
       if (!attempt && p.is_unit_stride() && p.taps() > (p.channels_last ? 49 : 9)) {
         if constexpr (sizeof(T) == 2) {

@@ -60,7 +60,7 @@ struct Place {
 
 __global__ __launch_bounds__(kMostThreads, 2) void large_kernel(const __grid_constant__ Params p,
                                                                 const __grid_constant__ Tiling t) {
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels);
   const Task task(p, t, block);
@@ -99,7 +99,7 @@ __global__ __launch_bounds__(kMostThreads, 2) void large_kernel(const __grid_con
 __global__ __launch_bounds__(kMostThreads, 2) void large_weights_kernel(const __grid_constant__ Params p,
                                                                         const __grid_constant__ Tiling t,
                                                                         int slices) {
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels);
   float *grads = reinterpret_cast<float*>(dynamic_shared), *tile = grads + t.planes * t.factors.plane_pitch;

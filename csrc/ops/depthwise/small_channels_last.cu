@@ -12,7 +12,7 @@ template <class S>
 struct Tiling {
   typename S::Y::Blocks y;
   typename S::X::Blocks x;
-  int groups, parts, pf;
+  int groups, parts;
   uint32_t blocks, rounds;
   int64_t offsets[S::X::kSpan + S::kColumns];  // of each column, in bytes
 };
@@ -54,22 +54,6 @@ __device__ __forceinline__ void for_blocks(const Params& p, const Tiling<S>& t, 
   const uint32_t end = min(share.end * blockDim.y, t.blocks);
 #pragma unroll 1
   for (uint32_t index = share.first * blockDim.y + threadIdx.y; index < end; index += blockDim.y) {
-    if (t.pf && index + blockDim.y < end) {
-      // Few warps fit, so the next block's pixels are called into L2 meanwhile.
-      Digits next{index + blockDim.y};
-      const int column = next.next(t.x.count), row = next.next(t.y.count);
-      auto call = [&](const Image& image, auto rows, auto columns) {
-        for (int i = threadIdx.x; i < rows() * columns(); i += blockDim.x) {
-          const int y = row * rows() + i / columns(), x = column * columns() + i % columns();
-          const T* first = image.at<T>(next.rest, channel - threadIdx.x * N, y, x);
-          if (image.has(y, x))
-            prefetch(first),
-                prefetch(first + min(int(blockDim.x * N), p.channels - channel + int(threadIdx.x * N)) - 1);
-        }
-      };
-      call(p.source, Int<S::Y::kAdvance>(), Int<S::X::kAdvance>());
-      if (p.pass == Pass::WeightGradient) call(p.target, Int<S::kRows>(), Int<S::kColumns>());
-    }
     Digits block{index};
     const int column = block.next(t.x.count), row = block.next(t.y.count);
     const Patch<T, N> window(p.source, t.offsets, block.rest, channel, row * S::Y::kAdvance + t.y.origin,
@@ -84,14 +68,14 @@ __device__ __forceinline__ void for_blocks(const Params& p, const Tiling<S>& t, 
 }
 
 template <class S, int N>
-constexpr int kBlocks = (S::kTaps + S::kRows * S::kColumns) * N <= 84 ? 2 : 1;
+constexpr int kBlocks = (S::kTaps + S::kRows * S::kColumns) * N <= 76 ? 2 : 1;
 
 template <class T, class S, int N>
 __global__ __launch_bounds__(kThreads,
                              kBlocks<S, N>) void pixels_kernel(const __grid_constant__ Params p,
                                                                const __grid_constant__ Tiling<S> t) {
   __shared__ float staged[32 * N * S::kTaps];
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int first = block.next(t.groups) * blockDim.x * N, channel = first + threadIdx.x * N;
   const int count = min(int(blockDim.x * N), p.channels - first) * S::kTaps;
@@ -130,7 +114,7 @@ template <class T, class S, int N>
 __global__ __launch_bounds__(kThreads,
                              kBlocks<S, N>) void pixels_weights_kernel(const __grid_constant__ Params p,
                                                                        const __grid_constant__ Tiling<S> t) {
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int first = block.next(t.groups) * blockDim.x * N, channel = first + threadIdx.x * N;
   Pack<float, N> sums[S::kTaps + 1] = {};
@@ -176,7 +160,6 @@ Attempt launch_pixels(const Params& p, const Target& target, int& parts) {
   if (alignment_of<T>({p.source.data, p.target.data}, p.channels) < N) return {};
   Tiling<S> t{S::Y::blocks(p, p.y), S::X::blocks(p, p.x)};
   for (size_t i = 0; i < std::size(t.offsets); ++i) t.offsets[i] = i * p.channels * sizeof(T);
-  t.pf = tune("NP", 1);
   const int packs = p.channels / N, per_sector = 32 / (N * sizeof(T));
   t.groups = ceil_div(packs, 32);
   const int width = std::min(packs, round_up(ceil_div(packs, t.groups), per_sector));
@@ -198,20 +181,29 @@ Attempt launch_pixels(const Params& p, const Target& target, int& parts) {
   return launch<pixels_kernel<T, S, N>>(target, int64_t(t.groups) * t.parts, dim3(width, height), 0, p, t);
 }
 
+template <class T, int KH, int KW, int SH, int SW, bool Up>
+Attempt launch_shape(const Params& p, const Target& target, int& parts) {
+  // Seven divides the usual maps.
+  constexpr int kRows = KH == 5 && SH == 1 ? 7 : 4, kColumns = Up ? 8 : SH > 1 ? 4 : 7;
+  using Usual = Stencil<KH, KW, SH, SW, kRows, kColumns, Up>;
+  if constexpr (sizeof(T) == 2 && KH * KW == 9) {
+    // A thread that has only a block or two would mostly wait for the long code of a large one.
+    using Small = Stencil<KH, KW, SH, SW, 2, 4, Up>;
+    const bool is_large = p.batch * p.channels * p.y.outputs * p.x.outputs >= 6 << 20;
+    const Attempt attempt = is_large ? launch_pixels<T, Usual, 4>(p, target, parts)
+                                     : launch_pixels<T, Small, 4>(p, target, parts);
+    return attempt ? attempt : launch_pixels<T, Small, 2>(p, target, parts);
+  } else {
+    return launch_pixels<T, Usual, 4 / sizeof(T)>(p, target, parts);
+  }
+}
+
 }  // namespace
 
 template <class T>
 Attempt try_small_channels_last(const Params& p, const Target& target, int& parts) {
   return with_small_kernel(p, [&](auto kh, auto kw, auto sh, auto sw, auto up) {
-    // Seven columns divide the usual maps.
-    constexpr int kColumns = up() ? 8 : sh() > 1 ? 4 : 7;
-    using S = Stencil<kh(), kw(), sh(), sw(), 4, kColumns, up()>;
-    if constexpr (sizeof(T) == 2 && S::kTaps == 9) {
-      if (p.channels >= 32) {
-        if (Attempt attempt = launch_pixels<T, S, 4>(p, target, parts)) return attempt;
-      }
-    }
-    return launch_pixels<T, S, 4 / sizeof(T)>(p, target, parts);
+    return launch_shape<T, kh(), kw(), sh(), sw(), up()>(p, target, parts);
   });
 }
 

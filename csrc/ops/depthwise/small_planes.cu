@@ -106,7 +106,7 @@ constexpr int kBlocks = S::kTaps <= 9   ? 4
 template <class T, class S>
 __global__ __launch_bounds__(kThreads, kBlocks<S>) void planes_kernel(const __grid_constant__ Params p,
                                                                       const __grid_constant__ Tiling<S> t) {
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels);
   const float bias = p.bias_of<T>(channel);
@@ -137,7 +137,7 @@ template <class T, class S>
 __global__ __launch_bounds__(kThreads,
                              kBlocks<S>) void planes_weights_kernel(const __grid_constant__ Params p,
                                                                     const __grid_constant__ Tiling<S> t) {
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels);
   constexpr int kSums = round_up(S::kTaps + 1, 32);
@@ -180,21 +180,20 @@ template <class T, class S>
 Attempt launch_planes(const Params& p, const Target& target, int& parts) {
   using Y = typename S::Y;
   using X = typename S::X;
-  const int most_elements = tune("PS", 24) * 1024 / sizeof(T), most_threads = tune("PT", kThreads);
+  const int most_elements = 24 * 1024 / sizeof(T);
   Tiling<S> t{Y::blocks(p, p.y), X::blocks(p, p.x)};
   Stage& stage = t.stage;
   t.across = even_piece(t.x.count, 128 / X::kAdvance);
   stage.columns = round_up(t.kOffset + (t.across - 1) * X::kAdvance + X::kSpan, 4);
   // These remainders spread the threads of narrow tiles over the banks.
   stage.pitch = round_to(stage.columns, 4, 8);
-  t.down = even_piece(t.y.count, std::min(most_threads / t.across,
-                                          (most_elements / stage.pitch - Y::kSpan) / Y::kAdvance + 1));
+  t.down = even_piece(
+      t.y.count, std::min(kThreads / t.across, (most_elements / stage.pitch - Y::kSpan) / Y::kAdvance + 1));
   stage.rows = (t.down - 1) * Y::kAdvance + Y::kSpan;
   stage.plane_pitch = round_to(stage.rows * stage.pitch, 8, 16);
   stage.pack = std::min(4, p.source.template pack<T>(t.x.origin - t.kOffset));
   t.result_pack = std::min(4, p.target.template pack<T>(t.x.shift));
-  t.planes =
-      even_piece(p.batch, std::min(most_threads / (t.across * t.down), most_elements / stage.plane_pitch));
+  t.planes = even_piece(p.batch, std::min(kThreads / (t.across * t.down), most_elements / stage.plane_pitch));
   t.tiles_across = ceil_div(t.x.count, t.across), t.tiles_down = ceil_div(t.y.count, t.down);
   const int64_t tasks = ceil_div(p.batch, t.planes) * t.tiles_across * t.tiles_down;
   if (tasks > INT32_MAX) return {};
@@ -210,7 +209,7 @@ Attempt launch_planes(const Params& p, const Target& target, int& parts) {
       return launch<planes_weights_kernel<T, S>>(target, int64_t(p.channels) * parts, threads, shared, p, t);
     }
   }
-  t.parts = p.parts(tasks, p.channels, resident, tune("PF", 8));
+  t.parts = p.parts(tasks, p.channels, resident, 8);
   return launch<planes_kernel<T, S>>(target, int64_t(p.channels) * t.parts, threads, shared, p, t);
 }
 

@@ -20,7 +20,7 @@ template <class T, int Side>
 __global__ __launch_bounds__(kWarps * 32, 5) void toeplitz_kernel(const __grid_constant__ Params p,
                                                                   const __grid_constant__ Tiling t) {
   constexpr int kDown = Side / 16, kAcross = Side / 8;
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const Image &source = p.source, &results = p.target;
@@ -133,7 +133,7 @@ __global__ __launch_bounds__(kWeightWarps * 32,
                                                              const __grid_constant__ Tiling t,
                                                              Chunks chunks) {
   constexpr int kOwn = Chunks::kRows / kWeightWarps, kPairs = Chunks::kWindow / 16;
-  await_previous_kernel();
+  const Turn turn(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels), lane = threadIdx.x % 32,
             warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);

@@ -153,7 +153,7 @@ Error launch_backward(const BackwardParams& p, const Target& target) {
       return launch<backward_kernel<T, decltype(n)::value, vertical()>>(
           target, ceil_div(p.groups() * s.channels * G::strips(s, vertical), warps), warps * 32,
           std::max(warps * stages * kTiles * G::tile_size(s) * sizeof(T),
-                   stages > 1 && n > 1 ? shared_for(tune("J", 7)) : 0),
+                   stages > 1 && n > 1 ? shared_for(G::strips(s, !vertical) <= 16 ? 5 : 8) : 0),
           p, stages);
     };
     if (Error error = scan(std::false_type())) return error;

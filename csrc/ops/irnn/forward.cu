@@ -91,11 +91,11 @@ Error launch_forward(const ForwardParams& p, const Target& target) {
     using G = Tiling<T, n()>;
     const int across = G::strips(s, true), down = G::strips(s, false),
               stages = std::min(kStages, std::max(across, down)), warps = stages > 1 ? 1 : kWarps;
-    return launch<forward_kernel<T, n()>>(target, ceil_div(s.batch * s.channels * 2 * (across + down), warps),
-                                          warps * 32,
-                                          std::max(warps * stages * G::tile_size(s) * sizeof(T),
-                                                   stages > 1 && n > 1 ? shared_for(tune("I", 8)) : 0),
-                                          p, stages);
+    return launch<forward_kernel<T, n()>>(
+        target, ceil_div(s.batch * s.channels * 2 * (across + down), warps), warps * 32,
+        std::max(warps * stages * G::tile_size(s) * sizeof(T),
+                 stages > 1 && n > 1 ? shared_for(std::max(across, down) <= 16 ? 7 : 6) : 0),
+        p, stages);
   });
 }
 

@@ -255,8 +255,11 @@ Error launch_tiles(const GatherParams& p, const Target& target) {
 template <class T>
 Error launch_gather(const GatherParams& p, const Target& target) {
   if constexpr (!is_double<T>) {
-    if (p.max_dilation <= kMaxHalo && p.volume.has_small_slices())
-      return p.channels <= 2 ? launch_tiles<T, 1>(p, target) : launch_tiles<T, 8>(p, target);
+    if (p.max_dilation <= kMaxHalo && p.volume.has_small_slices()) {
+      return p.channels == 1   ? launch_tiles<T, 1>(p, target)
+             : p.channels == 2 ? launch_tiles<T, 2>(p, target)
+                               : launch_tiles<T, 8>(p, target);
+    }
   }
   int64_t pixels = p.volume.batch * p.volume.size() * p.channels;
   return launch<plain_gather_kernel<T>>(target, ceil_div(pixels, 256), 256, 0, p);

@@ -53,6 +53,7 @@ struct Params {
     channels_last: i32,
     most_parts: i32,
     pass: Pass,
+    is_paired: i32,
 }
 kernel!(depthwise, Params);
 
@@ -80,6 +81,7 @@ impl Params {
             channels_last: (layout == Layout::ChannelsLast).into(),
             most_parts: 0,
             pass,
+            is_paired: 0,
         })
     }
 }
@@ -102,31 +104,29 @@ pub fn backward(
     grad: &Tensor,
     [x_gradient, weight_gradient, bias_gradient]: Gradients,
 ) -> Result<()> {
-    let (grad, target) = (plan.layout.dense(grad)?, Target::of(grad)?);
+    // All copies are made first, and live to the end, because the two launches overlap.
+    let (grad, weight, target) = (plan.layout.dense(grad)?, plan.weight.f_contiguous()?, Target::of(grad)?);
+    let (mut launches, mut owners) = (vec![], vec![]);
     if let Some(gradient) = &x_gradient {
-        let weight = plan.weight.f_contiguous()?;
-        // SAFETY: all are dense, and the plan has checked their shapes.
-        unsafe {
-            Params::new(plan, Pass::InputGradient, [gradient, &grad], [Some(&weight), None])?.launch(&target)
-        }?;
+        launches.push(Params::new(plan, Pass::InputGradient, [gradient, &grad], [Some(&weight), None])?);
     }
-    if weight_gradient.is_none() && bias_gradient.is_none() {
-        return Ok(());
+    if weight_gradient.is_some() || bias_gradient.is_some() {
+        let (x, wide) = (plan.layout.dense(plan.x)?, accumulator(plan.kind));
+        // The partial sums take under a tenth of the input, unless that is small.
+        let room = (x.numel() * plan.kind.elt_size_in_bytes() / 11).max(3 << 19) / wide.elt_size_in_bytes();
+        let part = plan.filters * (plan.kernel[0] * plan.kernel[1] + 1);
+        let most_parts = (room as i64 / part).clamp(1, 8 * PROCESSORS);
+        let partials = Tensor::f_empty([most_parts, part], (wide, x.device()))?;
+        let params = Params::new(
+            plan,
+            Pass::WeightGradient,
+            [&x, &grad],
+            [weight_gradient.as_ref(), bias_gradient.as_ref()],
+        )?;
+        launches.push(Params { partials: partials.data_ptr(), most_parts: most_parts as i32, ..params });
+        owners.extend([x, partials]);
     }
-    let (x, wide) = (plan.layout.dense(plan.x)?, accumulator(plan.kind));
-    // The partial sums take under a tenth of the input, unless that is small.
-    let room = (x.numel() * plan.kind.elt_size_in_bytes() / 11).max(3 << 19) / wide.elt_size_in_bytes();
-    let part = plan.filters * (plan.kernel[0] * plan.kernel[1] + 1);
-    let most_parts = (room as i64 / part).clamp(1, 8 * PROCESSORS);
-    let partials = Tensor::f_empty([most_parts, part], (wide, x.device()))?;
-    let params = Params::new(
-        plan,
-        Pass::WeightGradient,
-        [&x, &grad],
-        [weight_gradient.as_ref(), bias_gradient.as_ref()],
-    )?;
+    let is_paired = (launches.len() == 2).into();
     // SAFETY: all are dense, the plan has checked their shapes, and the partial sums have room for every part.
-    unsafe {
-        Params { partials: partials.data_ptr(), most_parts: most_parts as i32, ..params }.launch(&target)
-    }
+    launches.into_iter().try_for_each(|params| unsafe { Params { is_paired, ..params }.launch(&target) })
 }

@@ -138,7 +138,7 @@ impl Operator for ConvBackward {
                 by_weight.as_ref().map(|by_weight| convolve(x, by_weight)),
                 by_bias.map(|by_bias| Ok(by_bias.f_view([-1, 1, 1])?.f_expand_as(grad)?)),
             ];
-            let sum = terms.into_iter().flatten().reduce(|a, b| Ok(a?.f_add(&b?)?));
+            let sum = terms.into_iter().flatten().reduce(|a, b| crate::f_add(&a?, &b?));
             results.push(("grad", sum.transpose()?));
         }
         let one = |x: &Tensor, weight: &Tensor, wanted: [bool; 3]| {

@@ -202,8 +202,7 @@ impl<'a> Launches<'a> {
             ceil_div(volume.width.into(), 32),
             volume.batch * i64::from(volume.depth) * ceil_div(volume.height.into(), 8),
         );
-        let waves = (across * down * blocks_per_tile / (PROCESSORS * 16 * warps_per_slice))
-            .clamp(1, std::env::var("MW").map_or(16, |v| v.parse().unwrap())); // TUNING
+        let waves = (across * down * blocks_per_tile / (PROCESSORS * 16 * warps_per_slice)).clamp(1, 16);
         // Each column of tiles is cut into ranges. A cap on their length keeps the f32 sums accurate.
         let ranges = across
             * (PROCESSORS * waves / (blocks_per_tile * across))

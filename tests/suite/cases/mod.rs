@@ -4,11 +4,13 @@ mod case;
 mod conv;
 mod memory_bound;
 mod msd;
+mod primitives;
 
 pub use case::{Case, Results, data, parameter, random_gradient};
 pub use conv::*;
 pub use memory_bound::*;
 pub use msd::*;
+pub use primitives::*;
 use rstest_reuse::template;
 
 /// One small case or more per operator: these also go through the slow tests, such as gradcheck.
@@ -30,6 +32,21 @@ use rstest_reuse::template;
 #[case::batch_norm_eval_fused(cases::batch_norm(&[2, 4, 3, 3], 1, "eval residual relu"))]
 #[case::depthwise(cases::depthwise_same(&[2, 2, 4, 4], [3, 3], [1, 1]))]
 #[case::depthwise_general(cases::depthwise(&[2, 2, 5, 6], 2, [2, 3], cases::window([2, 1], [1, 2], [1, 2]), false))]
+#[case::relu(cases::elementwise("relu", &[&[2, 8]]))]
+#[case::log(cases::elementwise("log", &[&[2, 8]]))]
+#[case::exp(cases::elementwise("exp", &[&[2, 3, 8]]))]
+#[case::add(cases::elementwise("add", &[&[2, 3, 8], &[8]]))]
+#[case::sub(cases::elementwise("sub", &[&[2, 3, 8], &[3, 1]]))]
+#[case::mul(cases::elementwise("mul", &[&[2, 1, 8], &[3, 8]]))]
+#[case::pow(cases::elementwise("pow", &[&[2, 3, 8], &[3, 1]]))]
+#[case::sum(cases::reduction("sum", &[2, 3, 8], &[-2], false))]
+#[case::amax(cases::reduction("amax", &[2, 3, 8], &[2], true))]
+#[case::reshape(cases::reshape(&[2, 3, 4], &[-1, 6, 2]))]
+#[case::permute(cases::permute(&[2, 3, 2, 4], &[0, 2, -1, 1]))]
+#[case::slice(cases::slice(&[2, 3, 5], &[0, 1, -1], &[0, 2, -1]))]
+#[case::map(cases::map([&[2, 3, 8], &[3, 1], &[8]]))]
+#[case::map_mean(cases::map_reduce([&[2, 3, 8], &[3, 8], &[3, 1]], "mean", &[1]))]
+#[case::map_min(cases::map_reduce([&[2, 3, 8], &[3, 1], &[8]], "min", &[1]))]
 fn small_cases(#[case] case: Case) {}
 
 /// Shapes that reach each kernel and each of its edges.
@@ -97,4 +114,27 @@ fn small_cases(#[case] case: Case) {}
 #[case::depthwise_multiplier(cases::depthwise(&[5, 13, 17, 19], 3, [4, 3], cases::window([3, 2], [2, 3], [2, 4]), true))]
 #[case::depthwise_one_channel(cases::depthwise(&[2, 1, 17, 19], 4, [3, 3], Default::default(), true))]
 #[case::depthwise_many_samples(cases::depthwise_same(&[70_000, 2, 2, 2], [3, 3], [1, 1]))]
+#[case::exp_large(cases::elementwise("exp", &[&[3, 129, 1134]]))]
+#[case::exp_0d(cases::elementwise("exp", &[&[]]))]
+#[case::add_0d(cases::elementwise("add", &[&[5, 7], &[]]))]
+#[case::mul_0d(cases::elementwise("mul", &[&[], &[]]))]
+#[case::mul_interleaved(cases::elementwise("mul", &[&[1, 3, 1, 7, 1], &[2, 1, 5, 1, 8]]))]
+#[case::mul_outer(cases::elementwise("mul", &[&[300, 1], &[1, 520]]))]
+#[case::mul_channels(cases::elementwise("mul", &[&[9, 144, 28, 28], &[144, 1, 1]]))]
+#[case::pow_rank_8(cases::elementwise("pow", &[&[2, 1, 2, 1, 3, 1, 2, 1], &[3, 2, 2, 1, 2, 2, 3]]))]
+#[case::sum_all(cases::reduction("sum", &[1030, 2056], &[], false))]
+#[case::sum_columns(cases::reduction("sum", &[4099, 264], &[0], false))]
+#[case::sum_short_rows(cases::reduction("sum", &[70_000, 3], &[1], true))]
+#[case::sum_0d(cases::reduction("sum", &[], &[-1], true))]
+#[case::amax_channels(cases::reduction("amax", &[33, 5, 40, 72], &[0, -1, 2], false))]
+#[case::amax_unit_axis(cases::reduction("amax", &[16, 1, 8], &[1], false))]
+#[case::permute_tiles(cases::permute(&[3, 72, 136], &[0, 2, 1]))]
+#[case::permute_odd_tiles(cases::permute(&[67, 2, 3, 129], &[3, 2, 1, 0]))]
+#[case::permute_last_3(cases::permute(&[2, 3, 20, 24], &[0, 2, 3, 1]))]
+#[case::permute_rank_8(cases::permute(&[2, 3, 2, 3, 2, 2, 3, 2], &[7, 5, 3, 1, 6, 4, 2, 0]))]
+#[case::slice_pad(cases::slice(&[3, 5, 56, 56], &[0, 0, -1, -1], &[0, 0, 1, 1]))]
+#[case::slice_outside(cases::slice(&[3, 4], &[0, 6], &[0, 5]))]
+#[case::map_scalar(cases::map([&[5, 16, 24, 24], &[16, 1, 1], &[]]))]
+#[case::map_sum(cases::map_reduce([&[6, 40, 520], &[6, 40, 520], &[40, 1]], "sum", &[1, 2]))]
+#[case::map_max(cases::map_reduce([&[20, 9, 40], &[9, 1], &[40]], "max", &[0]))]
 fn shape_cases(#[case] case: Case) {}

@@ -4,5 +4,7 @@ mod batch_norm;
 mod columns;
 mod depthwise;
 mod irnn;
+mod map;
 mod msd;
 mod ncrelu;
+mod primitives;

@@ -1,0 +1,277 @@
+//! Operators that only move elements. `csrc/ops/primitives/movement.cu` describes the kernels' fields.
+
+use std::ffi::c_void;
+
+use tch::Tensor;
+
+use crate::cuda::launch::{Target, kernel};
+use crate::dispatch::{Args, Backward, Dim, Handle, Operator, Saves, empty};
+use crate::error::require;
+use crate::ops::map::job::Job;
+use crate::ops::map::launch::{Axes, MAX_RANK, merged_axes, padded};
+use crate::ops::map::program::{Form, Recipe, Reduction};
+use crate::ops::{Builtin, check, panicking};
+use crate::{Error, Result};
+
+/// The same elements in another shape: a view where one exists, else a copy. One size may be -1.
+///
+/// ```
+/// let x = tch::Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0]);
+/// let y = tch_ops::f_reshape(&x, &[-1, 2])?;
+/// assert_eq!((y.size(), y.data_ptr()), (vec![2, 2], x.data_ptr()));
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_reshape(x: &Tensor, shape: &[i64]) -> Result<Tensor> {
+    Reshape::call_one(&[x.into(), shape.into()])
+}
+panicking!(reshape = f_reshape(x: &Tensor, shape: &[i64]) -> Tensor);
+
+/// A contiguous copy whose axis `i` is axis `order[i]` of `x`.
+///
+/// ```
+/// let x = tch::Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0]).view([2, 2]);
+/// assert_eq!(Vec::<f64>::try_from(tch_ops::f_permute(&x, &[1, 0])?.view(-1))?, [1., 3., 2., 4.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_permute(x: &Tensor, order: &[i64]) -> Result<Tensor> {
+    Permute::call_one(&[x.into(), order.into()])
+}
+panicking!(permute = f_permute(x: &Tensor, order: &[i64]) -> Tensor);
+
+/// `y[i] = x[i + starts]` on every axis, up to `stops`, and 0 outside `x`: a negative start pads.
+///
+/// ```
+/// let x = tch::Tensor::from_slice(&[1.0, 2.0, 3.0]);
+/// assert_eq!(Vec::<f64>::try_from(tch_ops::f_slice(&x, &[-1], &[2])?)?, [0., 1., 2.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_slice(x: &Tensor, starts: &[i64], stops: &[i64]) -> Result<Tensor> {
+    Slice::call_one(&[x.into(), starts.into(), stops.into()])
+}
+panicking!(slice = f_slice(x: &Tensor, starts: &[i64], stops: &[i64]) -> Tensor);
+
+/// Composite, because `torch.compile` refuses kernels whose result may alias.
+pub struct Reshape;
+
+impl Operator for Reshape {
+    const SCHEMA: &str = "tch_ops::reshape(Tensor(a) x, SymInt[] shape) -> Tensor(a)";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let (x, wanted) = (args.tensor("x")?, args.dims("shape")?);
+        let sizes = check::floating_shape("x", x, .., "")?.1;
+        let (mut known, mut open) = (Dim::from(1), 0);
+        for size in wanted {
+            if size.is_below(0)? {
+                open += if size.equals(-1)? { 1 } else { 2 }
+            } else {
+                known = known * size
+            }
+        }
+        let count = sizes.iter().fold(Dim::from(1), |count, size| count * size);
+        let fits = match open {
+            0 => known.equals(&count)?,
+            1 => !known.equals(0)? && (&count / &known * &known).equals(&count)?,
+            _ => false,
+        };
+        require!(
+            fits,
+            "shape",
+            "one of the {count} elements of {sizes:?}, with at most one -1",
+            format_args!("{wanted:?}")
+        );
+        Ok(vec![Handle::find("aten::reshape")?.call_for_tensor(&[x.into(), wanted.into()])?])
+    }
+}
+
+#[repr(C)]
+struct TransposeParams {
+    source: *const c_void,
+    target: *mut c_void,
+    rows: i64,
+    columns: i64,
+    source_pitch: i64,
+    target_pitch: i64,
+    batch: Axes,
+    strides: [[i64; MAX_RANK]; 2],
+}
+kernel!(transpose, TransposeParams);
+
+/// Copies a CUDA tensor into a dense one of the same shape and type.
+pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
+    /// Narrower matrices would leave most of a tile empty, and L1 serves their strided reads.
+    const SMALLEST_SIDE: i64 = 16;
+    let shape = source.size();
+    if shape.contains(&0) {
+        return Ok(());
+    }
+    let mut axes = merged_axes(&shape, &vec![false; shape.len()], &[source.stride(), target.stride()], 1);
+    let fastest = axes.iter().position(|axis| axis.strides[0] == 1);
+    let Some(fastest) = fastest.filter(|&i| i > 0 && axes[i].size.min(axes[0].size) >= SMALLEST_SIDE) else {
+        let (inputs, outputs) = (vec![source.shallow_clone()], vec![target.shallow_clone()]);
+        let (program, kind) = (Recipe::new("a", 1, Form::Plain).program()?, source.f_kind()?);
+        return Job { program, inputs, outputs, shape, kind, reduction: Reduction::Sum, scale: 1.0 }.run();
+    };
+    let (columns, rows) = (axes.remove(fastest), axes.remove(0));
+    let params = TransposeParams {
+        source: source.data_ptr(),
+        target: target.data_ptr(),
+        rows: rows.size,
+        columns: columns.size,
+        source_pitch: rows.strides[0],
+        target_pitch: columns.strides[1],
+        batch: Axes::new(&axes.iter().map(|axis| axis.size).collect::<Vec<_>>())?,
+        strides: [0, 1].map(|side| padded(axes.iter().map(|axis| axis.strides[side]))),
+    };
+    // SAFETY: the sizes and strides are the two tensors' own.
+    unsafe { params.launch(&Target::of(source)?) }
+}
+
+pub struct Permute;
+
+impl Permute {
+    fn order(args: &Args, rank: usize) -> Result<Vec<i64>> {
+        let (given, rank) = (args.ints("order")?, rank as i64);
+        let order: Vec<_> = given.iter().map(|&axis| if axis < 0 { axis + rank } else { axis }).collect();
+        let is_complete = order.len() as i64 == rank && (0..rank).all(|axis| order.contains(&axis));
+        require!(is_complete, "order", "each of the {rank} axes once", format_args!("{given:?}"));
+        Ok(order)
+    }
+
+    fn view(args: &Args) -> Result<Tensor> {
+        Ok(args.tensor("x")?.f_permute(args.ints("order")?)?)
+    }
+}
+
+impl Operator for Permute {
+    const SCHEMA: &str = "tch_ops::permute(Tensor x, int[] order) -> Tensor";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let x = args.tensor("x")?;
+        let (kind, sizes) = check::floating_shape("x", x, .., "")?;
+        let sizes: Vec<_> =
+            Self::order(args, sizes.len())?.into_iter().map(|axis| sizes[axis as usize].clone()).collect();
+        Ok(vec![empty(x, &sizes, kind)?])
+    }
+
+    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        Ok(outputs[0].f_copy_(&Self::view(args)?)?)
+    }
+
+    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        copy(&Self::view(args)?, &outputs[0])
+    }
+
+    fn saves(_: &Args) -> Result<Saves> {
+        Ok(Saves::nothing())
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        let order = Self::order(pass.args(), pass.shape("x")?.len())?;
+        let mut inverse: Vec<_> = (0..order.len() as i64).collect();
+        inverse.sort_by_key(|&axis| order[axis as usize]);
+        pass.set("x", f_permute(pass.grad(0)?, &inverse)?)
+    }
+}
+
+#[repr(C)]
+struct SliceParams {
+    source: *const c_void,
+    target: *mut c_void,
+    axes: Axes,
+    first_end_strides: [[i64; MAX_RANK]; 3],
+}
+kernel!(slice, SliceParams);
+
+pub struct Slice;
+
+impl Slice {
+    /// The part of x that the slice holds, and where it starts there. `None` if it is empty.
+    fn overlap(args: &Args, output: &Tensor) -> Result<Option<(Tensor, Vec<i64>)>> {
+        let (mut inside, starts) = (args.tensor("x")?.shallow_clone(), args.ints("starts")?);
+        for (axis, (&start, length)) in starts.iter().zip(output.size()).enumerate() {
+            let (first, end) = (start.max(0), (start + length).min(inside.size()[axis]));
+            if first >= end {
+                return Ok(None);
+            }
+            inside = inside.f_narrow(axis as i64, first, end - first)?;
+        }
+        Ok(Some((inside, starts.iter().map(|start| (-start).max(0)).collect())))
+    }
+
+    fn by_copies(overlap: Option<(Tensor, Vec<i64>)>, output: &mut Tensor) -> Result<()> {
+        let zeros = output.f_zero_()?;
+        let Some((inside, offsets)) = overlap else { return Ok(()) };
+        let mut places = offsets.into_iter().zip(inside.size()).zip(0..);
+        Ok(places
+            .try_fold(zeros, |view, ((offset, size), axis)| view.f_narrow(axis, offset, size))?
+            .f_copy_(&inside)?)
+    }
+}
+
+impl Operator for Slice {
+    const SCHEMA: &str = "tch_ops::slice(Tensor x, SymInt[] starts, SymInt[] stops) -> Tensor";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let (x, starts, stops) = (args.tensor("x")?, args.dims("starts")?, args.dims("stops")?);
+        let (kind, rank) = (check::floating("x", x)?, x.dim());
+        require!(
+            starts.len() == rank,
+            "starts",
+            "one for each of the {rank} axes",
+            format_args!("{starts:?}")
+        );
+        require!(stops.len() == rank, "stops", "one for each of the {rank} axes", format_args!("{stops:?}"));
+        let length = |(start, stop): (&Dim, &Dim)| match stop.is_below(start)? {
+            false => Ok(stop - start),
+            true => Err(Error::argument(
+                "stops",
+                format_args!("none before the starts {starts:?}"),
+                format_args!("{stops:?}"),
+            )),
+        };
+        Ok(vec![empty(x, &starts.iter().zip(stops).map(length).collect::<Result<Vec<_>>>()?, kind)?])
+    }
+
+    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        Self::by_copies(Self::overlap(args, &outputs[0])?, &mut outputs[0])
+    }
+
+    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        let output = &mut outputs[0];
+        let Some((inside, offsets)) = Self::overlap(args, output)? else {
+            return Self::by_copies(None, output);
+        };
+        // Fastest first: the size, the first and the end of what lies inside, and the stride.
+        let (sizes, lengths, strides) = (output.size(), inside.size(), inside.stride());
+        let axis = |i: usize| [sizes[i], offsets[i], offsets[i] + lengths[i], strides[i]];
+        let mut axes: Vec<_> = (0..sizes.len()).rev().filter(|&i| sizes[i] > 1).map(axis).collect();
+        axes.dedup_by(|outer, inner| {
+            let merges = inner[1..3] == [0, inner[0]] && outer[3] == inner[3] * inner[0];
+            if merges {
+                *inner = [outer[0] * inner[0], outer[1] * inner[0], outer[2] * inner[0], inner[3]];
+            }
+            merges
+        });
+        if !(1..=MAX_RANK).contains(&axes.len()) {
+            return Self::by_copies(Some((inside, offsets)), output);
+        }
+        let params = SliceParams {
+            source: inside.data_ptr(),
+            target: output.data_ptr(),
+            axes: Axes::new(&axes.iter().map(|axis| axis[0]).collect::<Vec<_>>())?,
+            first_end_strides: [1, 2, 3].map(|field| padded(axes.iter().map(|axis| axis[field]))),
+        };
+        // SAFETY: the output is contiguous, and the kernel reads only what `inside` spans.
+        unsafe { params.launch(&Target::of(output)?) }
+    }
+
+    fn saves(_: &Args) -> Result<Saves> {
+        Ok(Saves::nothing())
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        let starts: Vec<_> = pass.args().dims("starts")?.iter().map(|start| Dim::from(0) - start).collect();
+        let stops: Vec<_> = starts.iter().zip(pass.shape("x")?).map(|(start, size)| start + size).collect();
+        pass.set("x", Slice::call_one(&[pass.grad(0)?.into(), starts[..].into(), stops[..].into()])?)
+    }
+}

@@ -1,0 +1,107 @@
+//! Cases of the primitives and the expressions.
+
+use tch::Tensor;
+use tch_ops::Result;
+
+use super::case::Input;
+use super::{Case, data, parameter};
+use crate::reference;
+
+/// The first shape is the data's. `positive` keeps it well above zero.
+fn inputs(shapes: &[&[i64]], positive: bool) -> Vec<Input> {
+    let first =
+        if positive { Input { mean: 2.0, deviation: 0.25, ..data(shapes[0]) } } else { data(shapes[0]) };
+    [first].into_iter().chain(shapes[1..].iter().map(|shape| parameter(shape, 1.0))).collect()
+}
+
+pub fn elementwise(operator: &'static str, shapes: &[&[i64]]) -> Case {
+    type Pair = (fn(&[Tensor]) -> Result<Tensor>, fn(&[Tensor]) -> Tensor);
+    let (call, reference): Pair = match operator {
+        "relu" => (|t| tch_ops::f_relu(&t[0]), |t| t[0].relu()),
+        "log" => (|t| tch_ops::f_log(&t[0]), |t| t[0].log()),
+        "exp" => (|t| tch_ops::f_exp(&t[0]), |t| t[0].exp()),
+        "add" => (|t| tch_ops::f_add(&t[0], &t[1]), |t| &t[0] + &t[1]),
+        "sub" => (|t| tch_ops::f_sub(&t[0], &t[1]), |t| &t[0] - &t[1]),
+        "mul" => (|t| tch_ops::f_mul(&t[0], &t[1]), |t| &t[0] * &t[1]),
+        _ => (|t| tch_ops::f_pow(&t[0], &t[1]), |t| t[0].pow(&t[1])),
+    };
+    Case::new(operator, inputs(shapes, matches!(operator, "log" | "pow")), call, move |t, _| reference(t))
+}
+
+pub fn reduction(operator: &'static str, shape: &[i64], dims: &[i64], keepdim: bool) -> Case {
+    let (dims, same) = (dims.to_vec(), dims.to_vec());
+    let (call, name) = if operator == "sum" {
+        (tch_ops::f_sum as fn(&Tensor, &[i64], bool) -> _, "sum")
+    } else {
+        (tch_ops::f_amax as _, "max")
+    };
+    Case::new(
+        operator,
+        vec![data(shape)],
+        move |t| call(&t[0], &dims, keepdim),
+        move |t, _| reference::reduce(&t[0], name, &same, keepdim),
+    )
+}
+
+pub fn permute(shape: &[i64], order: &[i64]) -> Case {
+    let (order, same) = (order.to_vec(), order.to_vec());
+    Case::new(
+        "permute",
+        vec![data(shape)],
+        move |t| tch_ops::f_permute(&t[0], &order),
+        move |t, _| t[0].permute(&same[..]),
+    )
+}
+
+pub fn reshape(shape: &[i64], wanted: &'static [i64]) -> Case {
+    Case::new(
+        "reshape",
+        vec![data(shape)],
+        |t| tch_ops::f_reshape(&t[0], wanted),
+        move |t, _| t[0].reshape(wanted),
+    )
+}
+
+/// `beyond` is how far past its end each axis stops.
+pub fn slice(shape: &[i64], starts: &[i64], beyond: &[i64]) -> Case {
+    let (starts, beyond) = (starts.to_vec(), beyond.to_vec());
+    let bounds = move |x: &Tensor| {
+        (starts.clone(), x.size().iter().zip(&beyond).map(|(size, more)| size + more).collect::<Vec<_>>())
+    };
+    let same = bounds.clone();
+    Case::new(
+        "slice",
+        vec![data(shape)],
+        move |t| tch_ops::f_slice(&t[0], &bounds(&t[0]).0, &bounds(&t[0]).1),
+        move |t, _| reference::slice(&t[0], &same(&t[0]).0, &same(&t[0]).1),
+    )
+}
+
+const GATED: &str = "b * a * sigmoid(a) + c";
+
+fn gated(t: &[Tensor]) -> Tensor {
+    &t[1] * &t[0] * t[0].sigmoid() + &t[2]
+}
+
+pub fn map(shapes: [&[i64]; 3]) -> Case {
+    Case::new("map", inputs(&shapes, false), |t| tch_ops::f_map(GATED, t), |t, _| gated(t))
+}
+
+pub fn map_reduce(shapes: [&[i64]; 3], reduction: &'static str, dims: &'static [i64]) -> Case {
+    let reference = move |t: &[Tensor], stored: Option<&Tensor>| {
+        let values = gated(t);
+        // Ties are those of the values as the type stores them, which in half precision are many.
+        let rounded = stored.filter(|_| matches!(reduction, "max" | "min")).map(|stored| {
+            let is_bf16 = stored.to_kind(tch::Kind::BFloat16).to_kind(stored.kind()).equal(stored);
+            (values.to_kind(if is_bf16 { tch::Kind::BFloat16 } else { tch::Kind::Half }) - &values).detach()
+                + &values
+        });
+        reference::reduce(&rounded.unwrap_or(values), reduction, dims, false)
+    };
+    Case::new(
+        "map_reduce",
+        inputs(&shapes, false),
+        move |t| tch_ops::f_map_reduce(GATED, t, reduction, dims, false),
+        reference,
+    )
+}
