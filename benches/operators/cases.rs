@@ -312,7 +312,6 @@ pub fn for_device(device: Device) -> Vec<Case> {
     let layers = [
         msd_block(&[4, 1, 512, 512], 100, 1, F32),
         msd_block(&[4, 1, 512, 512], 100, 1, BF16),
-        msd_block(&[4, 1, 512, 512], 200, 1, F32),
         msd_block(&[16, 1, 128, 128], 30, 1, F32),
         msd_block(&[4, 5, 256, 256], 50, 2, F32),
         msd_block(&[1, 1, 96, 96, 96], 30, 1, F32),

@@ -88,6 +88,7 @@ fn tiny_calls(device: Device) {
     let (x, weight) = (ones(&[1, 1, 4, 4]), ones(&[1, 1, 3, 3]));
     let calls: [(&str, &dyn Fn() -> Tensor); _] = [
         ("tch's relu", &|| x.relu()),
+        ("relu", &|| tch_ops::relu(&x)),
         ("ncrelu", &|| tch_ops::ncrelu(&x)),
         ("msd_conv", &|| tch_ops::msd_conv(&x, &weight, None, 1, true)),
     ];

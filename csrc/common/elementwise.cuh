@@ -13,19 +13,19 @@ struct Axes {
     uint32_t factor, shift;
   } dividers[kMaxRank];
 
-  // Calls `visit(axis, coordinate)`.
-  template <class Visit>
+  // Calls `visit(axis, coordinate)`. A `Rank` above 0 promises that rank and a count below 2^31.
+  template <int Rank = 0, class Visit>
   __device__ __forceinline__ void split(uint64_t index, Visit&& visit) const {
-    if (rank == 0) return;
-    if (count >> 31) {
+    if (Rank == 0 && count >> 31) {
 #pragma unroll 1
       for (int axis = 0; axis < int(rank); index /= sizes[axis++]) visit(axis, index % sizes[axis]);
       return;
     }
     uint32_t small = index;
-#pragma unroll 1
-    for (int axis = 0; axis < int(rank); ++axis) {
-      const uint32_t rest = (__umulhi(small, dividers[axis].factor) + small) >> dividers[axis].shift;
+#pragma unroll(Rank ? Rank : 1)
+    for (int axis = 0; axis < (Rank ? Rank : int(rank)); ++axis) {
+      const uint32_t rest =
+          axis + 1 == Rank ? 0 : (__umulhi(small, dividers[axis].factor) + small) >> dividers[axis].shift;
       visit(axis, small - rest * uint32_t(sizes[axis]));
       small = rest;
     }
@@ -117,8 +117,8 @@ struct Extremes {
 };
 
 // A function has kInputs and kOutputs; masks of the inputs that are wide, and of the outputs that may be
-// stored or reduced; a `Reduction`; whether an input `moves` along the fastest axis or `is_constant`; and
-// `apply`.
+// stored or reduced; the kRank of the reduced axes, or 0; a `Reduction`; whether an input `moves` along the
+// fastest axis or `is_constant`; and `apply`.
 template <class Function, class T, class A, int N>
 __device__ __forceinline__ void run(const Call<Function::kInputs + Function::kOutputs>& call) {
   using Reduction = typename Function::Reduction;
@@ -129,22 +129,25 @@ __device__ __forceinline__ void run(const Call<Function::kInputs + Function::kOu
                                                         : 1;
   const Plan& plan = call.plan;
   const Operand *operands = call.operands, *outputs = operands + kIn;
-  const uint32_t width = plan.reduces_fastest ? plan.sharers : plan.keepers, row = threadIdx.x / width,
-                 column = threadIdx.x - row * width;
-  const uint32_t sharer = plan.reduces_fastest ? column : row, part = blockIdx.x / plan.kept_blocks;
+  constexpr bool kReduces = Function::kReduced != 0;
+  const uint32_t width = plan.reduces_fastest ? plan.sharers : plan.keepers;
+  const uint32_t row = kReduces ? threadIdx.x / width : 0, column = threadIdx.x - row * width;
+  const uint32_t sharer = !kReduces || plan.reduces_fastest ? column : row,
+                 part = kReduces ? blockIdx.x / plan.kept_blocks : blockIdx.x;
   const int64_t kept =
       int64_t(blockIdx.x - part * plan.kept_blocks) * plan.keepers + (plan.reduces_fastest ? row : column);
-  const bool active = kept < plan.kept.count;
+  const bool active = !kReduces || kept < plan.kept.count;
   auto has_role = [&](int o, Role role) {
     const bool stores = Function::kStored >> o & 1, reduces = Function::kReduced >> o & 1;
     return (role == kMemory ? stores : reduces) && (kOut + stores + reduces == 2 || outputs[o].role == role);
   };
 
   int64_t starts[kIn + kOut] = {};
-  plan.kept.split(kept, [&](int axis, auto at) {
+  if (kReduces)
+    plan.kept.split(kept, [&](int axis, auto at) {
 #pragma unroll
-    for (int i = 0; i < kIn + kOut; ++i) starts[i] += at * operands[i].kept[axis];
-  });
+      for (int i = 0; i < kIn + kOut; ++i) starts[i] += at * operands[i].kept[axis];
+    });
   A totals[kOut][N];
 #pragma unroll
   for (int i = 0; i < kOut * N; ++i) totals[i / N][i % N] = Reduction::template start<A>();
@@ -158,7 +161,7 @@ __device__ __forceinline__ void run(const Call<Function::kInputs + Function::kOu
     int64_t places[kIn + kOut];
 #pragma unroll
     for (int i = 0; i < kIn + kOut; ++i) places[i] = starts[i];
-    plan.reduced.split(index, [&](int axis, auto at) {
+    plan.reduced.template split<Function::kRank>(index, [&](int axis, auto at) {
 #pragma unroll
       for (int i = 0; i < kIn + kOut; ++i) places[i] += at * operands[i].reduced[axis];
     });

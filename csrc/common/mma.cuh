@@ -25,7 +25,7 @@ __device__ Pack<uint32_t, 4> load_matrices(uint32_t address) {
   return m;
 }
 
-// sums (16x8) += a (16 x 32 bytes) * b (32 bytes x 8). `float` means TF32.
+// sums (16x8) += a (16x16) * b (16x8)
 // Lane l holds the sums of rows l / 4 and l / 4 + 8, in columns l % 4 * 2 and the next.
 template <class T>
 __device__ void multiply_add(float* sums, const Pack<uint32_t, 4>& a, uint32_t b0, uint32_t b1) {
@@ -36,10 +36,24 @@ __device__ void multiply_add(float* sums, const Pack<uint32_t, 4>& a, uint32_t b
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
     TCH_OPS_MMA("m16n8k16", "f16");
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    TCH_OPS_MMA("m16n8k16", "bf16");
   } else {
-    TCH_OPS_MMA("m16n8k8", "tf32");
+    TCH_OPS_MMA("m16n8k16", "bf16");
+  }
+#undef TCH_OPS_MMA
+}
+
+// The same with half the depth.
+template <class T>
+__device__ void multiply_add_short(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
+#define TCH_OPS_MMA(type)                                          \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type        \
+      ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"          \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (std::is_same_v<T, __half>) {
+    TCH_OPS_MMA("f16");
+  } else {
+    TCH_OPS_MMA("bf16");
   }
 #undef TCH_OPS_MMA
 }

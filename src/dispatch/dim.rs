@@ -184,11 +184,16 @@ fn extents(tensor: &Tensor, strides: bool) -> Result<Vec<Dim>> {
     if !tensor.defined() {
         return Err(Error::new("the tensor is undefined"));
     }
-    let mut values = vec![RawValue::default(); tensor.dim()];
-    // SAFETY: the bridge writes `values.len()` fresh integers, and each is converted once.
+    // Every call reads several shapes, so the usual ranks are spared an allocation.
+    let (rank, mut few, mut many) = (tensor.dim(), [RawValue::default(); 6], vec![]);
+    let values = few.get_mut(..rank).unwrap_or_else(|| {
+        many.resize(rank, RawValue::default());
+        &mut many
+    });
+    // SAFETY: the bridge writes `rank` fresh integers, and each is converted once.
     unsafe {
-        ffi::tch_ops_tensor_extents(tensor.as_ptr(), strides, values.as_mut_ptr(), values.len()).check()?;
-        Ok(values.into_iter().map(|raw| Dim::from_raw(raw)).collect())
+        ffi::tch_ops_tensor_extents(tensor.as_ptr(), strides, values.as_mut_ptr(), rank).check()?;
+        Ok(values.iter().map(|&raw| Dim::from_raw(raw)).collect())
     }
 }
 

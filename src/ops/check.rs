@@ -1,6 +1,6 @@
 //! Checks that many operators share. They work on symbolic sizes.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::RangeBounds;
 
 use tch::{Kind, Tensor};
@@ -9,8 +9,21 @@ use crate::Result;
 use crate::dispatch::{Dim, same_shape, shape};
 use crate::error::require;
 
+/// An argument such as `weight`, or with an index an element such as `weights[3]`. Only an error spells it out.
+pub struct Name<'a> {
+    pub one: &'a str,
+    pub index: Option<usize>,
+}
+
+impl Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.one)?;
+        self.index.map_or(Ok(()), |index| write!(f, "s[{index}]"))
+    }
+}
+
 /// The tensor's type, which must be one of the four floating ones.
-pub fn floating(name: &str, tensor: &Tensor) -> Result<Kind> {
+pub fn floating(name: impl Display, tensor: &Tensor) -> Result<Kind> {
     let kind = tensor.f_kind()?;
     let supported = matches!(kind, Kind::Float | Kind::Double | Kind::Half | Kind::BFloat16);
     require!(supported, name, "the type Float, Double, Half or BFloat16", format_args!("{kind:?}"));

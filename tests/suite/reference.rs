@@ -98,7 +98,7 @@ pub fn irnn(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
             order.reverse();
         }
         // The unused product gives the parameters of a line of one pixel their gradient of zero.
-        let lone = (order.len() == 1).then(|| (&weight + &bias) * 0);
+        let lone = (order.len() == 1).then(|| (&weight + &bias) * 0.0);
         *order[0] = lone.map_or_else(|| order[0].relu(), |zero| (zero + &*order[0]).relu());
         (1..order.len()).for_each(|t| *order[t] = (&weight * &*order[t - 1] + &bias + &*order[t]).relu());
         Tensor::stack(&states, axis)

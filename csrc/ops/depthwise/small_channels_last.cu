@@ -183,9 +183,9 @@ Attempt launch_pixels(const Params& p, const Target& target, int& parts) {
 
 template <class T, int KH, int KW, int SH, int SW, bool Up>
 Attempt launch_shape(const Params& p, const Target& target, int& parts) {
-  // Seven divides the usual maps.
-  constexpr int kRows = KH == 5 && SH == 1 ? 7 : 4, kColumns = Up ? 8 : SH > 1 ? 4 : 7;
-  using Usual = Stencil<KH, KW, SH, SW, kRows, kColumns, Up>;
+  // Seven columns divide the usual maps.
+  constexpr int kColumns = Up ? 8 : SH > 1 ? 4 : 7;
+  using Usual = Stencil<KH, KW, SH, SW, 4, kColumns, Up>;
   if constexpr (sizeof(T) == 2 && KH * KW == 9) {
     // A thread that has only a block or two would mostly wait for the long code of a large one.
     using Small = Stencil<KH, KW, SH, SW, 2, 4, Up>;

@@ -1,19 +1,8 @@
 // Feeds five slots from one read of the channels that precede them all. This is most of a deep block's
 // forward arithmetic.
-#include "ops/msd/msd.cuh"
+#include "ops/msd/group.cuh"
 
 namespace tch_ops::msd {
-
-constexpr int kSlots = 5;
-
-struct GroupParams {
-  Volume volume;
-  Planes input;
-  Weights weights;
-  ColumnSums sums;
-  int32_t channels;
-  int32_t dilations[kSlots];
-};
 
 namespace {
 
@@ -119,6 +108,9 @@ Error launch_group(const GroupParams& p, const Target& target) {
   int halo = *std::max_element(p.dilations, p.dilations + kSlots);
   if constexpr (!is_double<T>) {
     if (halo <= kMaxHalo && v.z_taps == 1 && v.has_small_slices()) {
+      if constexpr (sizeof(T) == 2) {
+        if (auto attempt = try_group_on_tensor_cores<T>(p, halo, target)) return *attempt;
+      }
       int64_t blocks = v.batch * ceil_div(v.height, kTile) * ceil_div(v.width, kTile);
       auto row_start = [](int row) { return int(kWeightBytes + row * kTile * sizeof(T)); };
       Layout layout{halo, row_start(kTile + 2 * halo), row_start(halo)};

@@ -18,7 +18,8 @@ namespace {
 
 template <int In, int Out, int Stored, int Reduced, class R = Sums, int Wide = 0>
 struct Shape {
-  static constexpr int kInputs = In, kOutputs = Out, kStored = Stored, kReduced = Reduced, kWide = Wide;
+  static constexpr int kInputs = In, kOutputs = Out, kStored = Stored, kReduced = Reduced, kWide = Wide,
+                       kRank = 0;
   static constexpr int kBlocks = In == 1 && !Reduced ? 4 : In <= 2 ? 3 : 2;
   using Reduction = R;
 

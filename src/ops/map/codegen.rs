@@ -56,10 +56,11 @@ pub struct Variant {
     operands: Vec<(Role, bool, bool)>,
     reduction: Reduction,
     has_packs: bool,
+    rank: usize,
 }
 
 impl Variant {
-    pub fn new(operands: &[Operand], reduction: Reduction, has_packs: bool) -> Self {
+    pub fn new(operands: &[Operand], reduction: Reduction, has_packs: bool, rank: usize) -> Self {
         Self {
             operands: operands
                 .iter()
@@ -67,6 +68,7 @@ impl Variant {
                 .collect(),
             reduction,
             has_packs,
+            rank,
         }
     }
 
@@ -105,7 +107,7 @@ impl Variant {
             r#"{header}
 using namespace tch_ops::elementwise;
 struct Function {{
-  static constexpr int kInputs = {}, kOutputs = {};
+  static constexpr int kInputs = {}, kOutputs = {}, kRank = {};
   static constexpr uint64_t kStored = {}, kReduced = {}, kWide = {};
   using Reduction = {};
   __device__ static bool moves(const Operand&, int i) {{ return {}ull >> i & 1; }}
@@ -119,6 +121,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void map(const __grid_constant
 }}"#,
             inputs.len(),
             outputs.len(),
+            self.rank,
             mask(outputs, |output| output.0 == Role::Memory),
             mask(outputs, |output| output.0 == Role::Reduced),
             mask(inputs, |input| input.1),
@@ -161,7 +164,7 @@ mod tests {
         ];
         let operands = roles.map(|role| Operand { role, lane: 1, ..Default::default() });
         for (kind, has_packs) in [(Kind::BFloat16, true), (Kind::Float, true), (Kind::Double, false)] {
-            let cubin = Variant::new(&operands, Reduction::Max, has_packs)
+            let cubin = Variant::new(&operands, Reduction::Max, has_packs, 3)
                 .source(&program, kind)
                 .cubin((9, 0))
                 .unwrap();

@@ -8,7 +8,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::codegen::Variant;
 use super::job::Job;
-use super::launch::{Launch, Operand, Role, broadcast_strides, merged_axes};
+use super::launch::{Axis, Launch, Operand, Role, broadcast_strides, merged_axes};
 use super::program::{Form, Recipe, Reduction};
 use crate::Result;
 use crate::cuda::launch::{Target, kernel};
@@ -26,8 +26,8 @@ struct Params {
 }
 kernel!(elementwise, Params);
 
-/// The function of `csrc/ops/primitives/arithmetic.cu` that serves a job, and the place there of each output.
-fn precompiled(job: &Job, reduces: bool) -> Option<(&'static CStr, Vec<usize>)> {
+/// The function of `csrc/ops/primitives/arithmetic.cu` that serves a job, and the inputs whose gradients it gives.
+fn precompiled(job: &Job, reduces: bool) -> Option<(&'static CStr, &[usize])> {
     let Recipe { expression, inputs, form, derivatives } = &job.program.recipe;
     let is_wide = |index: usize| job.inputs[index].device().is_cuda() && job.inputs[index].kind() != job.kind;
     let gradient = match derivatives.len() {
@@ -55,7 +55,7 @@ fn precompiled(job: &Job, reduces: bool) -> Option<(&'static CStr, Vec<usize>)> 
     let wide_as_expected = (0..job.inputs.len()).all(|index| {
         is_wide(index) == (*form == Form::Selected && index == 2 && job.kind != accumulator(job.kind))
     });
-    wide_as_expected.then(|| (name, if gradient { derivatives[0].clone() } else { vec![0] }))
+    wide_as_expected.then(|| (name, derivatives.first().map_or(&[][..], Vec::as_slice)))
 }
 
 fn compiled(job: &Job, variant: Variant) -> Result<Kernel> {
@@ -221,16 +221,31 @@ pub fn run(job: &Job) -> Result<()> {
         "a derivative of at most {MOST_OPERANDS} tensors",
         count
     );
-    let is_reduced = |output: &Tensor, axes: &[bool]| {
-        axes.contains(&true) || output.kind() != job.kind || job.program.recipe.form == Form::Ties
-    };
+    let pack = if job.kind == Kind::Double { 1 } else { 16 / job.kind.elt_size_in_bytes() as i64 };
+    let (target, counts) =
+        (Target::with_kind(&job.outputs[0], job.kind)?, job.program.recipe.form == Form::Ties);
+    let is_plain =
+        |tensor: &Tensor| tensor.is_contiguous() && tensor.kind() == job.kind && tensor.device().is_cuda();
+    let (all, size) = (|| job.inputs.iter().chain(&job.outputs), job.shape.iter().product::<i64>());
+    // The commonest call is one run of memory, and on small tensors planning would be most of its cost.
+    if !counts && all().all(|tensor| tensor.numel() as i64 == size && is_plain(tensor)) {
+        let operands =
+            all().map(|tensor| Operand { data: tensor.data_ptr(), role: Role::Memory, ..Default::default() });
+        let axes = vec![Axis { size, is_reduced: false, strides: vec![1; count] }];
+        return start(
+            job,
+            Launch::new(axes, operands.collect(), job.inputs.len(), pack, job.scale)?,
+            &target,
+        );
+    }
+
+    let is_reduced =
+        |output: &Tensor, axes: &[bool]| axes.contains(&true) || output.kind() != job.kind || counts;
     let axes: Vec<_> = job
         .outputs
         .iter()
         .map(|output| Some(job.reduced_axes(output)).filter(|axes| is_reduced(output, axes)))
         .collect();
-    let pack = if job.kind == Kind::Double { 1 } else { 16 / job.kind.elt_size_in_bytes() as i64 };
-    let target = Target::with_kind(&job.outputs[0], job.kind)?;
     for (turn, (reduced, members)) in groups(job, &axes).iter().enumerate() {
         let role = |index: usize| match &axes[index] {
             None if turn == 0 => Role::Memory,
@@ -238,28 +253,31 @@ pub fn run(job: &Job) -> Result<()> {
             _ => Role::Absent,
         };
         let outputs = job.outputs.iter().enumerate().map(|(index, output)| (output, role(index))).collect();
-        let start = |mut launch: Launch| match precompiled(job, !members.is_empty()) {
-            Some((function, places)) => {
-                let own = launch.operands.split_off(job.inputs.len());
-                let slots =
-                    if job.program.recipe.derivatives.is_empty() { 1 } else { job.program.recipe.inputs };
-                launch.operands.extend((0..slots).map(|slot| {
-                    places.iter().position(|&place| place == slot).map_or_else(Operand::default, |i| own[i])
-                }));
-                launch_precompiled(function, &launch, &target)
-            }
-            None => {
-                let kernel = compiled(job, Variant::new(&launch.operands, job.reduction, launch.has_packs))?;
-                let grid = Grid {
-                    blocks: [launch.blocks() as u64, 1, 1],
-                    threads: [launch.threads(), 1, 1],
-                    shared_bytes: 0,
-                };
-                // SAFETY: the kernel was generated for these operands, and planned from their sizes and strides.
-                unsafe { kernel.launch_with_struct(grid, &launch.call()) }
-            }
-        };
-        Pass { job, shape: &job.shape, inputs: &job.inputs, outputs, reduced }.run(pack, &start)?;
+        Pass { job, shape: &job.shape, inputs: &job.inputs, outputs, reduced }
+            .run(pack, &|launch| start(job, launch, &target))?;
     }
     Ok(())
+}
+
+/// Launches the job's own function, which is compiled now if it was not ahead of time.
+fn start(job: &Job, mut launch: Launch, target: &Target) -> Result<()> {
+    if let Some((function, places)) =
+        precompiled(job, launch.operands.iter().any(|operand| operand.role == Role::Reduced))
+    {
+        // A precompiled gradient has a place for that of every input.
+        if !job.program.recipe.derivatives.is_empty() {
+            let own = launch.operands.split_off(job.inputs.len());
+            let slot = |slot| {
+                places.iter().position(|&place| place == slot).map_or_else(Operand::default, |i| own[i])
+            };
+            launch.operands.extend((0..job.program.recipe.inputs).map(slot));
+        }
+        return launch_precompiled(function, &launch, target);
+    }
+    let kernel =
+        compiled(job, Variant::new(&launch.operands, job.reduction, launch.has_packs, launch.small_rank()))?;
+    let grid =
+        Grid { blocks: [launch.blocks() as u64, 1, 1], threads: [launch.threads(), 1, 1], shared_bytes: 0 };
+    // SAFETY: the kernel was generated for these operands, and planned from their sizes and strides.
+    unsafe { kernel.launch_with_struct(grid, &launch.call()) }
 }

@@ -8,7 +8,7 @@ use super::program::{Program, Reduction};
 use super::{cpu, cuda};
 use crate::dispatch::{Args, Dim, shape};
 use crate::error::require;
-use crate::ops::check;
+use crate::ops::check::{self, Name};
 use crate::ops::layout::Layout;
 use crate::{Error, Result};
 
@@ -30,19 +30,24 @@ impl<'a> Broadcast<'a> {
     /// Of all tensor arguments. From number `exact` on they may also have the accumulator's type.
     pub fn of(args: &'a Args, exact: usize) -> Result<Self> {
         let (names, inputs): (Vec<_>, Vec<_>) = args.named_tensors().unzip();
-        let name = |index: usize| {
-            if names[index] == "inputs" { format!("inputs[{index}]") } else { names[index].into() }
+        let name = |index: usize| match names[index] {
+            "inputs" => Name { one: "input", index: Some(index) },
+            one => Name { one, index: None },
         };
         let own = &inputs[..exact.min(inputs.len())];
         let lead = own.iter().find(|input| !is_scalar(input)).or(own.first());
         let lead = *lead.ok_or_else(|| Error::argument("inputs", "a tensor", "none"))?;
         let (kind, mut common) = (lead.f_kind()?, vec![]);
         for (index, input) in inputs.iter().enumerate() {
-            let own = check::floating(&name(index), input)?;
+            let own = check::floating(name(index), input)?;
             if !is_scalar(input) && (index < exact || own != check::accumulator(kind)) {
                 check::has_kind(name(index), input, kind)?;
             }
             let sizes = shape(input)?;
+            if index == 0 {
+                common = sizes;
+                continue;
+            }
             common = broadcast(&common, &sizes)?.ok_or_else(|| {
                 Error::argument(
                     name(index),
@@ -56,6 +61,9 @@ impl<'a> Broadcast<'a> {
 
     /// That of the first input that has every axis in full, so that channels-last stays so.
     pub fn layout(&self) -> Result<Layout> {
+        if let [only] = self.inputs[..] {
+            return Layout::of(only);
+        }
         for input in self.inputs.iter().filter(|input| input.dim() == self.shape.len() && input.dim() >= 3) {
             if crate::dispatch::same_shape(&shape(input)?, &self.shape)? {
                 return Layout::of(input);

@@ -227,6 +227,11 @@ impl Launch {
         i64::from(self.plan.kept_blocks) * self.parts
     }
 
+    /// The rank of the reduced axes if 32 bits can count them, else 0.
+    pub fn small_rank(&self) -> usize {
+        if self.plan.reduced.count >> 31 == 0 { self.plan.reduced.rank as usize } else { 0 }
+    }
+
     pub fn threads(&self) -> u32 {
         self.plan.keepers * self.plan.sharers
     }

@@ -94,7 +94,10 @@ impl<E: Expression> Operator for E {
             .filter(|&&name| name != "inputs")
             .try_for_each(|name| args.tensor(name).map(drop))?;
         let inputs = Broadcast::of(args, usize::MAX)?;
-        Recipe::new(E::expression(args)?, inputs.inputs.len(), Form::Plain).program()?;
+        // Only a caller's own expression can be malformed.
+        if E::TENSORS == ["inputs"] {
+            Recipe::new(E::expression(args)?, inputs.inputs.len(), Form::Plain).program()?;
+        }
         let Some(reduction) = E::reduction(args)?.map(Reduction::named).transpose()? else {
             return Ok(vec![inputs.layout()?.empty(inputs.lead, &inputs.shape, inputs.kind)?]);
         };

@@ -1,12 +1,10 @@
 //! The check and shape rule of the MSD operators, for every device. A *slot* is one output channel of one layer.
 
-use std::fmt;
-
 use tch::{Kind, Tensor};
 
 use crate::dispatch::{Args, Dim, empty, shape};
 use crate::error::require;
-use crate::ops::check;
+use crate::ops::check::{self, Name};
 use crate::{Error, Result};
 
 /// The kernels keep coordinates and channel numbers, and small multiples of them, in 32 bits.
@@ -45,19 +43,6 @@ impl Volume {
 
     pub fn taps(&self) -> i64 {
         9 * i64::from(self.z_taps)
-    }
-}
-
-/// `weight` of a convolution, or `weights[3]` of a block. Only an error spells it out.
-struct Name {
-    one: &'static str,
-    index: Option<usize>,
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.one)?;
-        self.index.map_or(Ok(()), |index| write!(f, "s[{index}]"))
     }
 }
 

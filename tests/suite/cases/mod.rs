@@ -63,6 +63,7 @@ fn small_cases(#[case] case: Case) {}
 #[case::msd_conv_large_3d(cases::msd_conv(&[1, 1, 66, 92, 92], 1, 4, true, false))]
 #[case::msd_conv_many_samples(cases::msd_conv(&[70_000, 1, 2, 2], 1, 2, true, false))]
 #[case::msd_block_deep(cases::msd_block(&[2, 1, 40, 68], &[1; 26], &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]))]
+#[case::msd_block_deep_aligned(cases::msd_block(&[2, 3, 45, 72], &[1; 24], &[1, 14, 3, 10, 5, 6, 7]))]
 #[case::msd_block_deep_odd(cases::msd_block(&[1, 3, 67, 35], &[1; 19], &[16, 1, 4, 7]))]
 #[case::msd_block_widths(cases::msd_block(&[1, 11, 18, 36], &[2, 3, 1, 12, 2, 2, 4], &[3, 1, 2]))]
 #[case::msd_block_large_dilations(cases::msd_block(&[1, 10, 33, 40], &[1; 11], &[33, 1, 17, 2, 3, 4, 5, 6, 7, 8, 9]))]
