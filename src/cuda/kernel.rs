@@ -119,6 +119,7 @@ impl Kernel {
     pub(super) fn load(
         name: &str,
         index: i32,
+        parameter_count: Option<usize>,
         compile: impl FnOnce((u32, u32)) -> Result<Vec<u8>>,
     ) -> Result<Self> {
         use CUdevice_attribute::*;
@@ -170,7 +171,9 @@ impl Kernel {
                         .ok()
                         .map(|()| size)
                 };
-                Ok((version >= 12040).then(|| (0..).map_while(size_of_parameter).collect()))
+                Ok((version >= 12040).then(|| {
+                    (0..parameter_count.unwrap_or(usize::MAX)).map_while(size_of_parameter).collect()
+                }))
             });
             driver(sys::cuThreadExchangeStreamCaptureMode(&mut mode))?;
             let (device, parameter_sizes) = (Device::Cuda(index as usize), parameter_sizes?);

@@ -41,6 +41,7 @@ pub struct KernelSource {
     /// Each constant's C++ type and value.
     constants: BTreeMap<String, (&'static str, String)>,
     options: Vec<String>,
+    parameter_count: Option<usize>,
 }
 
 fn element_types(kind: Kind) -> Result<(&'static str, &'static str)> {
@@ -74,6 +75,7 @@ impl KernelSource {
             element: None,
             constants: BTreeMap::new(),
             options: vec![],
+            parameter_count: None,
         }
     }
 
@@ -127,6 +129,11 @@ impl KernelSource {
         Ok(text + "#line 1\n" + &self.code)
     }
 
+    /// Otherwise the driver is asked for parameters until it refuses, which compute-sanitizer reports.
+    pub(crate) fn parameter_count(self, count: usize) -> Self {
+        Self { parameter_count: Some(count), ..self }
+    }
+
     /// Machine code for a compute capability such as `(9, 0)`. It needs no GPU, so a test can check that a
     /// kernel compiles on any machine. A compile error holds NVRTC's log.
     pub fn cubin(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
@@ -149,7 +156,8 @@ impl KernelSource {
         if let Some(kernel) = kernels.get(&index) {
             return Ok(*kernel);
         }
-        let kernel = Kernel::load(&self.name, index, |capability| self.cubin(capability))?;
+        let kernel =
+            Kernel::load(&self.name, index, self.parameter_count, |capability| self.cubin(capability))?;
         kernels.insert(index, kernel);
         Ok(kernel)
     }

@@ -76,6 +76,7 @@ impl Variant {
         // Without fused multiply-adds, the backward pass finds bit for bit the maximum that the forward pass took.
         KernelSource::new("map", self.text(program))
             .element(kind)
+            .parameter_count(1)
             .option("--fmad=false")
             .option("-default-device")
     }
