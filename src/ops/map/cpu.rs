@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::graph::Op;
-use super::job::Job;
+use super::job::{Job, reduced_axes};
 use super::program::Reduction;
 use crate::Result;
 use crate::ops::check::accumulator;
@@ -60,7 +60,7 @@ pub fn run(job: &Job) -> Result<()> {
             .for_each(|&argument| values[argument] = None);
     }
     for (value, output) in roots.iter().filter_map(|&root| values[root].as_ref()).zip(&job.outputs) {
-        let (value, axes) = (value.f_expand(&job.shape[..], false)?, job.reduced_axes(output));
+        let (value, axes) = (value.f_expand(&job.shape[..], false)?, reduced_axes(&job.shape, output));
         let axes: Vec<_> = (0..job.shape.len() as i64).filter(|&axis| axes[axis as usize]).collect();
         let result = match job.reduction {
             _ if axes.is_empty() => value,

@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use tch::{Device, Kind, Tensor};
 
 use super::codegen::Variant;
-use super::job::Job;
+use super::job::{Job, reduced_axes};
 use super::launch::{Axis, Launch, Operand, Role, broadcast_strides, merged_axes};
 use super::program::{Form, Recipe, Reduction};
 use crate::Result;
@@ -132,15 +132,6 @@ impl Pass<'_> {
         let lead = (0..strides.len())
             .max_by_key(|&i| (extent(&strides[i]), i >= inputs, usize::MAX - i))
             .unwrap_or(0);
-        let plan = |operands, strides: &[Vec<i64>]| {
-            Launch::new(
-                merged_axes(self.shape, self.reduced, strides, lead),
-                operands,
-                inputs,
-                pack,
-                job.scale,
-            )
-        };
 
         // Partial results lie in the order of the lead, so they keep no axes from merging.
         let kept: Vec<_> = self
@@ -159,7 +150,8 @@ impl Pass<'_> {
         let reduced_outputs = || (0..self.outputs.len()).filter(|&o| self.outputs[o].1 == Role::Reduced);
         let is_whole = |o: usize| self.outputs[o].0.numel() as i64 == count;
         reduced_outputs().filter(|&o| !is_whole(o)).for_each(|o| strides[inputs + o] = dense.clone());
-        let mut launch = plan(operands.clone(), &strides)?;
+        let axes = merged_axes(self.shape, self.reduced, &strides, lead);
+        let mut launch = Launch::new(axes, operands, inputs, pack, job.scale)?;
         let (parts, mut unfinished) = (launch.parts, vec![]);
         for o in reduced_outputs().filter(|&o| parts > 1 || !is_whole(o)) {
             let output = self.outputs[o].0;
@@ -176,9 +168,8 @@ impl Pass<'_> {
 }
 
 fn finish(job: &Job, partials: Tensor, output: &Tensor) -> Result<()> {
-    let (shape, sizes) = (partials.size(), output.size());
-    let own = std::iter::repeat_n(&1, shape.len() - sizes.len()).chain(&sizes);
-    let reduced: Vec<_> = own.zip(&shape).map(|(own, full)| own != full).collect();
+    let shape = partials.size();
+    let reduced = reduced_axes(&shape, output);
     let function = match job.reduction {
         Reduction::Sum | Reduction::Mean => c"finish_sum",
         Reduction::Max => c"finish_max",
@@ -244,7 +235,7 @@ pub fn run(job: &Job) -> Result<()> {
     let axes: Vec<_> = job
         .outputs
         .iter()
-        .map(|output| Some(job.reduced_axes(output)).filter(|axes| is_reduced(output, axes)))
+        .map(|output| Some(reduced_axes(&job.shape, output)).filter(|axes| is_reduced(output, axes)))
         .collect();
     for (turn, (reduced, members)) in groups(job, &axes).iter().enumerate() {
         let role = |index: usize| match &axes[index] {

@@ -131,6 +131,13 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Option<Vec<Dim>>> {
     Ok(Some(common))
 }
 
+/// The axes of `shape` that `output` lacks.
+pub fn reduced_axes(shape: &[i64], output: &Tensor) -> Vec<bool> {
+    let sizes = output.size();
+    let sizes = std::iter::repeat_n(&1, shape.len() - sizes.len()).chain(&sizes);
+    sizes.zip(shape).map(|(own, full)| own != full).collect()
+}
+
 /// Inputs and outputs all broadcast to `shape`. An output is reduced over the axes that it lacks.
 pub struct Job {
     pub program: Arc<Program>,
@@ -143,12 +150,6 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn reduced_axes(&self, output: &Tensor) -> Vec<bool> {
-        let sizes = output.size();
-        let sizes = std::iter::repeat_n(&1, self.shape.len() - sizes.len()).chain(&sizes);
-        sizes.zip(&self.shape).map(|(own, full)| own != full).collect()
-    }
-
     /// Gives [`Form::Scaled`](super::program::Form::Scaled) the factor of a mean over these axes.
     pub fn averaging(self, axes: &[bool]) -> Self {
         let count: f64 = self

@@ -17,6 +17,7 @@ use super::plan::{Gradients, Layer, Plan, Volume};
 use crate::Result;
 use crate::cuda::launch::{PROCESSORS, Target, address, ceil_div};
 use crate::ops::check::accumulator;
+use crate::ops::wanted;
 
 /// With fewer channels before it, a group's stored sums cost more than the reads they save.
 const MIN_GROUP_CHANNELS: i64 = 10;
@@ -51,11 +52,9 @@ impl<'a> Launches<'a> {
     fn new(plan: &'a Plan, gradients: Option<&mut Gradients>) -> Result<Option<Self>> {
         let (volume, first) = (plan.volume()?, plan.layers[0].weight);
         if volume.batch == 0 {
-            for gradient in
-                gradients.into_iter().flat_map(|all| all.weights.iter_mut().chain([&mut all.bias])).flatten()
-            {
-                let _ = gradient.f_zero_()?;
-            }
+            wanted::zero(
+                gradients.into_iter().flat_map(|all| all.weights.iter_mut().chain([&mut all.bias])),
+            )?;
             return Ok(None);
         }
         let slot_stride = plan.layers[plan.layers.len() - 1].channels * volume.taps();
