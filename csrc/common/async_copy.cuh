@@ -12,7 +12,7 @@ enum class Reuse { Likely, Never };
 template <int N, Reuse reuse = Reuse::Likely, class T>
 __device__ void copy_async(T* shared, const T* global, bool present = true) {
   constexpr int kBytes = N * sizeof(T);
-  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  const uint32_t address = shared_address(shared);
   if constexpr (kBytes > 16) {
     copy_async<N / 2>(shared, global, present);
     copy_async<N / 2>(shared + N / 2, global + N / 2, present);

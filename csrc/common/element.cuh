@@ -46,6 +46,8 @@ __device__ inline uint32_t settled(uint32_t value) {
   return value;
 }
 
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 // N elements that move as one access, if their address is aligned to their size.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -5,8 +5,6 @@
 
 namespace tch_ops {
 
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // Loads four 8x8 matrices of halves. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool Transposed>
 __device__ Pack<uint32_t, 4> load_matrices(uint32_t address) {
@@ -25,7 +23,7 @@ __device__ Pack<uint32_t, 4> load_matrices(uint32_t address) {
   return m;
 }
 
-// sums (16x8) += a (16x16) * b (16x8)
+// sums (16x8) += a (16x16) * b (16x8); for floats, which go through `as_operand`, the depth is 8.
 // Lane l holds the sums of rows l / 4 and l / 4 + 8, in columns l % 4 * 2 and the next.
 template <class T>
 __device__ void multiply_add(float* sums, const Pack<uint32_t, 4>& a, uint32_t b0, uint32_t b1) {
@@ -36,6 +34,8 @@ __device__ void multiply_add(float* sums, const Pack<uint32_t, 4>& a, uint32_t b
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
     TCH_OPS_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, float>) {
+    TCH_OPS_MMA("m16n8k8", "tf32");
   } else {
     TCH_OPS_MMA("m16n8k16", "bf16");
   }
@@ -56,6 +56,18 @@ __device__ void multiply_add_short(float* sums, uint32_t a0, uint32_t a1, uint32
     TCH_OPS_MMA("bf16");
   }
 #undef TCH_OPS_MMA
+}
+
+// Rounds a float to TF32, where the tensor cores would cut it off. Halves stay as they are.
+template <class T>
+__device__ uint32_t as_operand(uint32_t word) {
+  if constexpr (sizeof(T) == 4) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+  return word;
+}
+
+template <class T>
+__device__ Pack<uint32_t, 4> as_operand(const Pack<uint32_t, 4>& m) {
+  return {as_operand<T>(m[0]), as_operand<T>(m[1]), as_operand<T>(m[2]), as_operand<T>(m[3])};
 }
 
 // Two halves as the tensor cores take them.

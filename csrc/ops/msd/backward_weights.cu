@@ -1,44 +1,13 @@
 // All weight gradients in one launch. A warp multiplies the nine shifted errors of one slot with 16 channels
-// that its block shares. In 3D, each z tap of a slot (a *slice* of its weights) counts as a slot.
+// that its block shares.
 #include "common/reduce.cuh"
-#include "ops/msd/records.cuh"
+#include "ops/msd/correlate.cuh"
 
 namespace tch_ops::msd {
 
-struct CorrelateParams {
-  Volume volume;
-  Planes input, errors;
-  const Slot* table;
-  Records records;
-  int32_t channels;
-  // 1; or 8, for few slices and for f64: then a block's warps share the rows, each as a part of its own.
-  int32_t warps_per_slice;
-};
-
 namespace {
 
-constexpr int kWidth = 32, kRows = 8, kWarps = 8, kStages = 3, kStageSize = kRecordChannels * kRows * kWidth;
-
-// A block keeps to one column of tiles, and walks down it in each slice of each sample. So the errors' rows
-// are met again in L1, and a lane's taps are mirrored at the sides either always or never.
-struct TileCursor {
-  int64_t sample;
-  int z, left, top;
-
-  __device__ TileCursor(int left, int64_t tile, const Volume& v) : left(left) {
-    const int down = ceil_div(v.height, kRows);
-    top = tile % down * kRows, tile /= down;
-    z = tile % v.depth, sample = tile / v.depth;
-  }
-
-  // Returns whether a new strip starts.
-  __device__ bool advance(const Volume& v) {
-    if ((top += kRows) < v.height) return false;
-    top = 0;
-    if (++z == v.depth) z = 0, ++sample;
-    return true;
-  }
-};
+constexpr int kStages = 3, kStageSize = kRecordChannels * kRows * kWidth;
 
 // The errors that one slice's nine taps meet down one strip of tiles.
 template <class T>
@@ -208,7 +177,9 @@ Error launch_correlate(const CorrelateParams& p, const Target& target) {
   bool aligned = p.input.has_aligned_rows<T>(v);
   if (p.warps_per_slice == kWarps)
     return launch<correlate_kernel<T, 1>>(target, blocks, kWarps * 32, shared, p, tiles, aligned);
-  if constexpr (!is_double<T>) {
+  if constexpr (sizeof(T) == 2) {
+    if (p.warps_per_slice == 1) return launch_correlate_halves<T>(p, target, tiles);
+  } else if constexpr (!is_double<T>) {
     if (p.warps_per_slice == 1)
       return launch<correlate_kernel<T, kRows>>(target, blocks, kWarps * 32, shared, p, tiles, aligned);
   }
