@@ -186,14 +186,17 @@ Attempt launch_shape(const Params& p, const Target& target, int& parts) {
   // Seven columns divide the usual maps.
   constexpr int kColumns = Up ? 8 : SH > 1 ? 4 : 7;
   using Usual = Stencil<KH, KW, SH, SW, 4, kColumns, Up>;
+  // A thread that has only a block or two would mostly wait for the long code of a large one.
+  using Small = Stencil<KH, KW, SH, SW, 2, 4, Up>;
+  const int64_t outputs = p.batch * p.channels * p.y.outputs * p.x.outputs;
   if constexpr (sizeof(T) == 2 && KH * KW == 9) {
-    // A thread that has only a block or two would mostly wait for the long code of a large one.
-    using Small = Stencil<KH, KW, SH, SW, 2, 4, Up>;
-    const bool is_large = p.batch * p.channels * p.y.outputs * p.x.outputs >= 6 << 20;
-    const Attempt attempt = is_large ? launch_pixels<T, Usual, 4>(p, target, parts)
-                                     : launch_pixels<T, Small, 4>(p, target, parts);
+    const Attempt attempt = outputs >= 6 << 20 ? launch_pixels<T, Usual, 4>(p, target, parts)
+                                               : launch_pixels<T, Small, 4>(p, target, parts);
     return attempt ? attempt : launch_pixels<T, Small, 2>(p, target, parts);
   } else {
+    if constexpr (sizeof(T) == 2 && KH * KW == 25) {
+      if (outputs < 5 << 18) return launch_pixels<T, Small, 2>(p, target, parts);
+    }
     return launch_pixels<T, Usual, 4 / sizeof(T)>(p, target, parts);
   }
 }
