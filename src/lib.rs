@@ -31,9 +31,10 @@ pub use ops::batch_norm::{BatchNormOptions, batch_norm, batch_norm_eval, f_batch
 pub use ops::columns::{
     col2im, col2im_out, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im2col, im2col_out,
 };
-pub use ops::conv::{depthwise_conv2d, f_depthwise_conv2d};
+pub use ops::conv::{Conv2dOptions, conv2d, depthwise_conv2d, f_conv2d, f_depthwise_conv2d};
 pub use ops::irnn::{f_irnn, f_irnn_directions, irnn, irnn_directions};
 pub use ops::map::{f_map, f_map_reduce, map, map_reduce};
+pub use ops::matmul::{f_matmul, matmul};
 pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};
 pub use ops::ncrelu::{f_ncrelu, ncrelu};
 pub use ops::primitives::arithmetic::{
@@ -41,6 +42,8 @@ pub use ops::primitives::arithmetic::{
     sub, sum,
 };
 pub use ops::primitives::movement::{f_permute, f_reshape, f_slice, permute, reshape, slice};
+pub use ops::shift::conv::{ShiftOptions, f_shift_conv2d, shift_conv2d};
+pub use ops::shift::{f_shift, shift};
 pub use ops::window::Window;
 
 /// Makes the manual's code part of the tests.

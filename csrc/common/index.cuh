@@ -37,4 +37,23 @@ struct SmallDivisor {
   }
 };
 
+// The same for any index and divisor below 2^31.
+struct Divisor {
+  uint32_t divisor = 1, factor = 1, shift = 0;
+
+  Divisor() = default;
+
+  explicit Divisor(uint32_t divisor) : divisor(divisor) {
+    while (uint64_t(1) << shift < divisor) ++shift;
+    factor = (((uint64_t(1) << shift) - divisor) << 32) / divisor + 1;
+  }
+
+  __device__ uint32_t split(uint32_t& index) const {
+    const uint32_t quotient = (__umulhi(index, factor) + index) >> shift,
+                   remainder = index - quotient * divisor;
+    index = quotient;
+    return remainder;
+  }
+};
+
 }  // namespace tch_ops

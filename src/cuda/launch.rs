@@ -59,3 +59,26 @@ pub(crate) fn address(tensor: Option<&Tensor>) -> *mut c_void {
 pub(crate) fn ceil_div(a: i64, b: i64) -> i64 {
     (a + b - 1) / b
 }
+
+pub(crate) fn round_up(a: i64, b: i64) -> i64 {
+    ceil_div(a, b) * b
+}
+
+/// Lets a kernel divide by a multiplication: `Divisor` of `csrc/common/index.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Divisor {
+    divisor: u32,
+    factor_and_shift: [u32; 2],
+}
+
+impl Divisor {
+    pub fn new(divisor: i64) -> Self {
+        Self { divisor: divisor as u32, factor_and_shift: Self::factor_and_shift(divisor) }
+    }
+
+    pub fn factor_and_shift(divisor: i64) -> [u32; 2] {
+        let shift = (divisor as u64).next_power_of_two().ilog2();
+        [((((1u128 << shift) - divisor as u128) << 32) / divisor as u128 + 1) as u32, shift]
+    }
+}

@@ -8,7 +8,50 @@ use tch::nn::{Init, Path};
 use crate::dispatch::Dim;
 use crate::error::require;
 use crate::ops::window::check_pair;
-use crate::{Result, Window};
+use crate::{Conv2dOptions, Result, Window};
+
+/// The settings of a [`Conv2d`]. The defaults are tch's.
+#[derive(Debug, Clone, Copy)]
+pub struct Conv2dConfig {
+    /// The stride, padding and dilation.
+    pub window: Window,
+    /// Into how many independent groups the channels and the filters fall: 1 by default.
+    pub groups: i64,
+    /// Whether a ReLU follows: not by default.
+    pub relu: bool,
+    /// Whether there is a bias.
+    pub bias: bool,
+    /// The weight's start values.
+    pub ws_init: Init,
+    /// The bias's start values.
+    pub bs_init: Init,
+}
+
+impl Default for Conv2dConfig {
+    fn default() -> Self {
+        let tch::nn::ConvConfig { groups, bias, ws_init, bs_init, .. } = Default::default();
+        Self { window: Window::default(), groups, relu: false, bias, ws_init, bs_init }
+    }
+}
+
+/// [`crate::conv2d`] with its variables.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Conv2d {
+    /// `weight`, `[filters, channels / groups, kh, kw]`
+    pub weight: Tensor,
+    /// `bias`
+    pub bias: Option<Tensor>,
+    /// The window, the groups and the ReLU.
+    pub options: Conv2dOptions,
+}
+
+impl Conv2d {
+    /// The convolution of `x`.
+    pub fn f_forward(&self, x: &Tensor) -> Result<Tensor> {
+        crate::f_conv2d(x, &self.weight, self.bias.as_ref(), self.options)
+    }
+}
 
 /// The settings of a [`DepthwiseConv2d`]. The defaults are tch's.
 #[derive(Debug, Clone, Copy)]
@@ -67,6 +110,33 @@ fn variables(
     Ok((path.f_var("weight", &[filters, channels, kernel[0], kernel[1]], weight)?, bias))
 }
 
+/// A convolution layer.
+pub fn f_conv2d<'a>(
+    path: impl Borrow<Path<'a>>,
+    channels: i64,
+    filters: i64,
+    kernel: [i64; 2],
+    config: Conv2dConfig,
+) -> Result<Conv2d> {
+    super::build("nn::conv2d", || {
+        let Conv2dConfig { window, groups, relu, bias, ws_init, bs_init } = config;
+        require!(groups >= 1, "config.groups", "at least 1", groups);
+        for (name, count) in [("channels", channels), ("filters", filters)] {
+            require!(count >= 1 && count % groups == 0, name, "a positive multiple of {groups}", count);
+        }
+        let (weight, bias) = variables(
+            path.borrow(),
+            [filters, channels / groups],
+            kernel,
+            window,
+            ws_init,
+            bias.then_some(bs_init),
+        )?;
+        Ok(Conv2d { weight, bias, options: Conv2dOptions { window, groups, relu } })
+    })
+}
+super::panicking!(conv2d = f_conv2d(channels: i64, filters: i64, kernel: [i64; 2], config: Conv2dConfig) -> Conv2d);
+
 /// A depthwise convolution layer.
 pub fn f_depthwise_conv2d<'a>(
     path: impl Borrow<Path<'a>>,
@@ -86,4 +156,4 @@ pub fn f_depthwise_conv2d<'a>(
 }
 super::panicking!(depthwise_conv2d = f_depthwise_conv2d(channels: i64, kernel: [i64; 2], config: DepthwiseConfig) -> DepthwiseConv2d);
 
-super::modules!(DepthwiseConv2d);
+super::modules!(Conv2d, DepthwiseConv2d);

@@ -6,9 +6,13 @@ mod batch_norm;
 mod conv;
 mod irnn;
 mod msd;
+mod shift;
 
 pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm, f_batch_norm};
-pub use conv::{DepthwiseConfig, DepthwiseConv2d, depthwise_conv2d, f_depthwise_conv2d};
+pub use conv::{
+    Conv2d, Conv2dConfig, DepthwiseConfig, DepthwiseConv2d, conv2d, depthwise_conv2d, f_conv2d,
+    f_depthwise_conv2d,
+};
 pub use irnn::{SpatialIrnn, SpatialIrnnConfig, f_spatial_irnn, spatial_irnn};
 pub use msd::checkpoint::{MsdModel, f_load_msd, load_msd};
 pub use msd::models::{
@@ -16,6 +20,7 @@ pub use msd::models::{
     msd_segmentation,
 };
 pub use msd::{MsdBlock, MsdConfig, MsdNetwork, f_msd_block, f_msd_network, msd_block, msd_network};
+pub use shift::{ShiftConfig, ShiftConv2d, ShiftInit, f_shift_conv2d, shift_conv2d};
 
 /// Implements tch's `Module` as the panicking form of `f_forward`.
 macro_rules! modules {

@@ -48,6 +48,11 @@ pub fn accumulator(kind: Kind) -> Kind {
     if kind == Kind::Double { kind } else { Kind::Float }
 }
 
+/// In its accumulator's type, for libtorch's CPU kernels.
+pub fn widened(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.f_to_kind(accumulator(tensor.f_kind()?))?)
+}
+
 /// The type and shape of a floating tensor whose rank is one of `ranks`, as `expected` spells them.
 pub fn floating_shape(
     name: &str,

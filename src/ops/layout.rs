@@ -2,10 +2,11 @@
 
 use tch::{Kind, Tensor};
 
+use super::primitives::movement::copy;
 use crate::Result;
 use crate::dispatch::{Dim, empty, empty_in_order, shape, strides};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Layout {
     Contiguous,
     ChannelsLast,
@@ -53,6 +54,34 @@ impl Layout {
         } else {
             self.view(tensor)?.f_contiguous()?
         })
+    }
+
+    /// The strides of a dense image.
+    pub fn strides(self, [_, channels, height, width]: [i64; 4]) -> [i64; 4] {
+        match self {
+            Self::Contiguous => [channels * height * width, height * width, width, 1],
+            Self::ChannelsLast => [channels * height * width, 1, channels * width, channels],
+        }
+    }
+
+    /// A new tensor of the same shape in this layout, unless the tensor is dense in it.
+    fn stand_in(self, tensor: &Tensor) -> Result<Option<Tensor>> {
+        (!self.view(tensor)?.is_contiguous())
+            .then(|| self.empty(tensor, &shape(tensor)?, tensor.f_kind()?))
+            .transpose()
+    }
+
+    /// The CUDA tensor with its own axes, copied unless it is dense in this layout.
+    pub fn arranged(self, tensor: &Tensor) -> Result<Tensor> {
+        let Some(dense) = self.stand_in(tensor)? else { return Ok(tensor.shallow_clone()) };
+        copy(tensor, &dense).map(|()| dense)
+    }
+
+    /// Fills a CUDA tensor by `write`, which is given one that is dense in this layout.
+    pub fn fill(self, tensor: &Tensor, write: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+        let Some(dense) = self.stand_in(tensor)? else { return write(tensor) };
+        write(&dense)?;
+        copy(&dense, tensor)
     }
 
     /// How many elements lie outside an axis in memory, along it, and inside it.

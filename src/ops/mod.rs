@@ -8,10 +8,13 @@ mod host;
 pub(crate) mod irnn;
 mod layout;
 pub(crate) mod map;
+pub(crate) mod matmul;
 pub(crate) mod msd;
 pub(crate) mod ncrelu;
 mod out;
 pub(crate) mod primitives;
+mod product;
+pub(crate) mod shift;
 mod wanted;
 pub(crate) mod window;
 
@@ -58,6 +61,7 @@ operators! {
     columns::Im2colOut,
     columns::Col2im,
     columns::Col2imOut,
+    conv::Conv2d,
     conv::Depthwise,
     conv::ConvBackward,
     irnn::Irnn,
@@ -86,6 +90,11 @@ operators! {
     msd::ConvBackward,
     msd::Block,
     msd::BlockBackward,
+    matmul::Matmul,
+    shift::Shift<false>,
+    shift::Shift<true>,
+    shift::conv::ShiftConv,
+    shift::conv::WeightGradient,
 }
 
 /// Defines `name`, the panicking twin of `f_name`.

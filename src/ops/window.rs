@@ -31,7 +31,7 @@ impl Default for Window {
 
 /// `Axis` of `csrc/common/window.cuh`.
 #[repr(C)]
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Axis {
     pub size: i32,
     pub kernel: i32,

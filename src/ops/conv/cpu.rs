@@ -8,17 +8,14 @@ use super::Gradients;
 use super::plan::Plan;
 use crate::Result;
 use crate::dispatch::{Handle, Value};
-use crate::ops::check::accumulator;
+use crate::ops::check::widened;
 use crate::ops::window::Window;
-
-fn wide(tensor: &Tensor) -> Result<Tensor> {
-    Ok(tensor.f_to_kind(accumulator(tensor.f_kind()?))?)
-}
 
 pub fn forward(plan: &Plan, bias: Option<&Tensor>, relu: bool, output: &mut Tensor) -> Result<()> {
     plan.axes()?;
-    let (Window { stride, padding, dilation }, bias) = (plan.window, bias.map(wide).transpose()?);
-    let mut y = wide(plan.x)?.f_conv2d(&wide(plan.weight)?, bias, stride, padding, dilation, plan.groups)?;
+    let (Window { stride, padding, dilation }, bias) = (plan.window, bias.map(widened).transpose()?);
+    let mut y =
+        widened(plan.x)?.f_conv2d(&widened(plan.weight)?, bias, stride, padding, dilation, plan.groups)?;
     if relu {
         y = y.f_relu_()?;
     }
@@ -28,7 +25,8 @@ pub fn forward(plan: &Plan, bias: Option<&Tensor>, relu: bool, output: &mut Tens
 pub fn backward(plan: &Plan, grad: &Tensor, mut gradients: Gradients) -> Result<()> {
     // tch has no binding for it.
     static BACKWARD: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::convolution_backward"));
-    let before = [wide(grad)?.into(), wide(plan.x)?.into(), wide(plan.weight)?.into(), [plan.filters].into()];
+    let before =
+        [widened(grad)?.into(), widened(plan.x)?.into(), widened(plan.weight)?.into(), [plan.filters].into()];
     let wanted = Value::Bools(gradients.iter().map(Option::is_some).collect());
     let arguments = plan.window.among(before, [false.into(), [0, 0].into(), plan.groups.into(), wanted]);
     let results = BACKWARD.as_ref().map_err(Clone::clone)?.call(&arguments)?;

@@ -23,11 +23,7 @@ struct Image {
 
 impl Image {
     fn new(dense: &Tensor, layout: Layout, channels: i64, sides: [i32; 2]) -> Self {
-        let [height, width] = sides.map(i64::from);
-        let strides = match layout {
-            Layout::Contiguous => [channels * height * width, height * width, width, 1],
-            Layout::ChannelsLast => [channels * height * width, 1, channels * width, channels],
-        };
+        let strides = layout.strides([1, channels, sides[0].into(), sides[1].into()]);
         Self { data: dense.data_ptr(), strides, sides }
     }
 }

@@ -1,18 +1,67 @@
 //! Convolutions. One backward operator serves them all, and with them gives every higher derivative.
 
-mod cpu;
+pub(super) mod cpu;
+pub(super) mod dense;
 mod depthwise;
-mod plan;
+mod direct;
+mod implicit;
+pub(super) mod plan;
 
+use dense::Convolution;
 use plan::Plan;
 use tch::Tensor;
 
 use super::layout::Layout;
+use super::map::derivative::through_relu;
+use super::map::job::apply_builtin;
 use super::wanted::{self, Wanted};
 use super::window::Window;
 use super::{Builtin, check, panicking};
 use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Saves, empty, shape};
+
+/// The settings of [`f_conv2d`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Conv2dOptions {
+    /// The stride, padding and dilation.
+    pub window: Window,
+    /// Into how many independent groups the channels and the filters fall: 1 by default.
+    pub groups: i64,
+    /// Whether a ReLU follows: not by default.
+    pub relu: bool,
+}
+
+impl Default for Conv2dOptions {
+    fn default() -> Self {
+        Self { window: Window::default(), groups: 1, relu: false }
+    }
+}
+
+/// Convolves `x` `[N,C,H,W]` with `weight` `[filters,C/groups,kh,kw]`, as tch's `conv2d` does:
+///
+/// `y[n,o,i,j] = bias[o] + Σ weight[o,c,p,q] * x[n, c of o's group, i*stride + p*dilation - padding, j*stride + q*dilation - padding]`
+///
+/// Channels-last in gives channels-last out. On a GPU, f32 is rounded to TF32 only if
+/// [`Tf32::convolution`](crate::cuda::Tf32::convolution) allows it.
+///
+/// ```
+/// use tch::Tensor;
+/// let x = Tensor::from_slice(&[1.0, 2.0, 3.0, -4.0]).view([1, 2, 1, 2]);
+/// let weight = Tensor::from_slice(&[1.0, 10.0]).view([1, 2, 1, 1]);
+/// let y = tch_ops::f_conv2d(&x, &weight, None, tch_ops::Conv2dOptions { relu: true, ..Default::default() })?;
+/// assert_eq!(Vec::<f64>::try_from(y.view(-1))?, [31., 0.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_conv2d(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    options: Conv2dOptions,
+) -> Result<Tensor> {
+    let Conv2dOptions { window, groups, relu } = options;
+    Conv2d::call_one(&window.among([x.into(), weight.into(), bias.into()], [groups.into(), relu.into()]))
+}
+panicking!(conv2d = f_conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: Conv2dOptions) -> Tensor);
 
 /// Convolves each channel of `x` `[N,C,H,W]` with its own `m` filters, and adds the bias:
 ///
@@ -41,11 +90,85 @@ panicking!(depthwise_conv2d = f_depthwise_conv2d(x: &Tensor, weight: &Tensor, bi
 /// Those of x, the weight and the bias.
 type Gradients = [Option<Tensor>; 3];
 
-fn first_derivative(pass: &mut Backward, grad: &Tensor, groups: i64) -> Result<()> {
+fn first_derivative(pass: &mut Backward, grad: &Tensor, groups: Option<i64>) -> Result<()> {
     let (args, wanted) = (pass.args(), Wanted::by(pass, ["x", "weight", "bias"])?);
     let tensors = [grad.into(), args.tensor("x")?.into(), args.tensor("weight")?.into()];
     let gradients = ConvBackward::call(&Window::of(args)?.among(tensors, [groups.into(), wanted.flags()]))?;
     wanted.deliver(pass, gradients)
+}
+
+/// The gradient of x for an `index` of 0, and of the weight for 1.
+pub(super) fn one_gradient(
+    grad_x_weight: [&Tensor; 3],
+    window: Window,
+    groups: Option<i64>,
+    index: usize,
+) -> Result<Tensor> {
+    let wanted = wanted::flags(&[index == 0, index == 1, false]);
+    ConvBackward::call_one(&window.among(grad_x_weight.map(Into::into), [groups.into(), wanted]))
+}
+
+pub(super) fn bias_gradient(grad: &Tensor) -> Result<Tensor> {
+    crate::f_sum(grad, &[0, 2, 3], false)
+}
+
+pub(super) fn set_some<const N: usize>(
+    pass: &mut Backward,
+    gradients: [(&str, Option<Result<Tensor>>); N],
+) -> Result<()> {
+    gradients
+        .into_iter()
+        .try_for_each(|(name, gradient)| gradient.map_or(Ok(()), |gradient| pass.set(name, gradient?)))
+}
+
+pub struct Conv2d;
+
+impl Conv2d {
+    fn plan(args: &Args) -> Result<Plan<'_>> {
+        Plan::of(args, Some(args.int("groups")?))
+    }
+}
+
+impl Operator for Conv2d {
+    const SCHEMA: &str = "tch_ops::conv2d(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, \
+                          int[2] dilation=1, int groups=1, bool relu=False) -> Tensor";
+    const AUTOCAST: bool = true;
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        Ok(vec![Self::plan(args)?.output(args.optional_tensor("bias")?)?])
+    }
+
+    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        cpu::forward(&Self::plan(args)?, args.optional_tensor("bias")?, args.bool("relu")?, &mut outputs[0])
+    }
+
+    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        let (plan, bias, relu, y) =
+            (Self::plan(args)?, args.optional_tensor("bias")?, args.bool("relu")?, &outputs[0]);
+        if y.numel() == 0 {
+            return Ok(());
+        }
+        if !plan.is_depthwise {
+            return Convolution::new(&plan, None)?.forward(plan.x, plan.weight, bias, relu, y);
+        }
+        depthwise::forward(&plan, bias, y)?;
+        if relu { apply_builtin("relu(a)", y, y) } else { Ok(()) }
+    }
+
+    fn saves(args: &Args) -> Result<Saves> {
+        let saves = Saves::nothing().argument("x").argument("weight");
+        Ok(if args.bool("relu")? { saves.output(0) } else { saves })
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        let (grad, groups) = (pass.grad(0)?, pass.args().int("groups")?);
+        let grad = if pass.args().bool("relu")? {
+            through_relu(pass.output(0)?, grad)?
+        } else {
+            grad.shallow_clone()
+        };
+        first_derivative(pass, &grad, Some(groups))
+    }
 }
 
 pub struct Depthwise;
@@ -72,17 +195,32 @@ impl Operator for Depthwise {
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (grad, channels) = (pass.grad(0)?.shallow_clone(), pass.shape("x")?[1].get()?);
-        first_derivative(pass, &grad, channels)
+        let grad = pass.grad(0)?.shallow_clone();
+        first_derivative(pass, &grad, None)
     }
 }
 
-/// `wanted` flags x, the weight and the bias.
+/// `wanted` flags x, the weight and the bias. Without `groups` it is depthwise, and never uses TF32.
 pub struct ConvBackward;
 
 impl ConvBackward {
+    fn groups(args: &Args) -> Result<Option<i64>> {
+        args.has("groups")?.then(|| args.int("groups")).transpose()
+    }
+
     fn plan(args: &Args) -> Result<Plan<'_>> {
-        Plan::of(args, Some(args.int("groups")?))
+        Plan::of(args, Self::groups(args)?)
+    }
+
+    fn launch(plan: &Plan, grad: &Tensor, gradients: Gradients) -> Result<()> {
+        if plan.is_depthwise {
+            return depthwise::backward(plan, grad, gradients);
+        }
+        let [by_x, by_weight, by_bias] = gradients;
+        if let Some(by_bias) = by_bias {
+            apply_builtin("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
+        }
+        Convolution::new(plan, None)?.backward([grad, plan.x, plan.weight], by_x.as_ref(), by_weight.as_ref())
     }
 
     fn run(
@@ -101,7 +239,7 @@ impl ConvBackward {
 
 impl Operator for ConvBackward {
     const SCHEMA: &str = "tch_ops::_conv_backward(Tensor grad, Tensor x, Tensor weight, int[2] stride, int[2] padding, \
-                          int[2] dilation, int groups, int[] wanted) -> Tensor[]";
+                          int[2] dilation, int? groups, int[] wanted) -> Tensor[]";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let plan = Self::plan(args)?;
@@ -118,42 +256,38 @@ impl Operator for ConvBackward {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::run(args, outputs, depthwise::backward)
+        Self::run(args, outputs, Self::launch)
     }
 
     /// Each gradient is linear in `grad`, and in the other of x and the weight.
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (args, window) = (pass.args(), Window::of(pass.args())?);
-        let (grad, x, weight, groups) =
-            (args.tensor("grad")?, args.tensor("x")?, args.tensor("weight")?, args.int("groups")?);
+        let (args, window, groups) = (pass.args(), Window::of(pass.args())?, Self::groups(pass.args())?);
+        let (grad, x, weight) = (args.tensor("grad")?, args.tensor("x")?, args.tensor("weight")?);
         let incoming: Vec<_> =
             (0..3).map_while(|index| pass.grad(index).ok().map(Tensor::shallow_clone)).collect();
         let [by_x, by_weight, by_bias] = wanted::spread(args, &incoming)?;
 
-        let mut results = vec![];
-        if pass.needs("grad")? {
-            let convolve = |x: &Tensor, weight: &Tensor| f_depthwise_conv2d(x, weight, None, window);
+        let convolve = |x: &Tensor, weight: &Tensor| match groups {
+            Some(groups) => f_conv2d(x, weight, None, Conv2dOptions { window, groups, relu: false }),
+            None => f_depthwise_conv2d(x, weight, None, window),
+        };
+        let by_grad = || {
             let terms = [
                 by_x.as_ref().map(|by_x| convolve(by_x, weight)),
                 by_weight.as_ref().map(|by_weight| convolve(x, by_weight)),
                 by_bias.map(|by_bias| Ok(by_bias.f_view([-1, 1, 1])?.f_expand_as(grad)?)),
             ];
-            let sum = terms.into_iter().flatten().reduce(|a, b| crate::f_add(&a?, &b?));
-            results.push(("grad", sum.transpose()?));
-        }
-        let one = |x: &Tensor, weight: &Tensor, wanted: [bool; 3]| {
-            let tensors = [grad.into(), x.into(), weight.into()];
-            ConvBackward::call_one(&window.among(tensors, [groups.into(), wanted::flags(&wanted)]))
+            terms.into_iter().flatten().reduce(|a, b| crate::f_add(&a?, &b?))
         };
-        if pass.needs("x")? {
-            results.push((
-                "x",
-                by_weight.map(|by_weight| one(x, &by_weight, [true, false, false])).transpose()?,
-            ));
-        }
-        if pass.needs("weight")? {
-            results.push(("weight", by_x.map(|by_x| one(&by_x, weight, [false, true, false])).transpose()?));
-        }
-        results.into_iter().try_for_each(|(name, gradient)| pass.set_each(name, vec![gradient]))
+        let (needs_x, needs_weight) = (pass.needs("x")?, pass.needs("weight")?);
+        let results = [
+            ("grad", pass.needs("grad")?.then(by_grad).flatten()),
+            ("x", by_weight.filter(|_| needs_x).map(|by| one_gradient([grad, x, &by], window, groups, 0))),
+            (
+                "weight",
+                by_x.filter(|_| needs_weight).map(|by| one_gradient([grad, &by, weight], window, groups, 1)),
+            ),
+        ];
+        set_some(pass, results)
     }
 }

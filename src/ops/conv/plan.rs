@@ -22,19 +22,25 @@ pub struct Plan<'a> {
     pub channels: i64,
     pub filters: i64,
     pub groups: i64,
+    pub is_depthwise: bool,
     pub output_shape: Vec<Dim>,
 }
 
 impl<'a> Plan<'a> {
-    /// Without `groups`, each channel is one.
+    /// Operators without the argument `groups` are depthwise.
     pub fn of(args: &'a Args, groups: Option<i64>) -> Result<Self> {
-        let (x, weight, window) = (args.tensor("x")?, args.tensor("weight")?, Window::of(args)?);
+        Self::new(args.tensor("x")?, args.tensor("weight")?, Window::of(args)?, groups)
+    }
+
+    pub fn new(x: &'a Tensor, weight: &'a Tensor, window: Window, groups: Option<i64>) -> Result<Self> {
         let (kind, shape) = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?;
         check::has_kind("weight", weight, kind)?;
         let sizes = check::floating_shape("weight", weight, 4..=4, "[filters, C / groups, kh, kw]")?.1;
         let sizes = sizes.iter().map(Dim::get).collect::<Result<Vec<_>>>()?;
         let (channels, filters) = (shape[1].get()?, sizes[0]);
         require!((1..=MAX_COUNT).contains(&channels), "x", "1 to {MAX_COUNT} channels", channels);
+        // One channel with many filters is a stem, which the tensor cores serve better.
+        let is_depthwise = groups.is_none_or(|groups| groups == channels && groups > 1);
         let groups = groups.unwrap_or(channels);
         require!(
             groups >= 1 && channels % groups == 0,
@@ -60,7 +66,19 @@ impl<'a> Plan<'a> {
             layout => layout,
         };
         let output_shape = vec![shape[0].clone(), filters.into(), height, width];
-        Ok(Self { x, weight, kind, layout, window, kernel, channels, filters, groups, output_shape })
+        Ok(Self {
+            x,
+            weight,
+            kind,
+            layout,
+            window,
+            kernel,
+            channels,
+            filters,
+            groups,
+            is_depthwise,
+            output_shape,
+        })
     }
 
     pub fn output(&self, bias: Option<&Tensor>) -> Result<Tensor> {

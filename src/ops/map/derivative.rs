@@ -47,6 +47,12 @@ pub fn first(
     next([expression.into(), list(&inputs)].into_iter().chain(settings).collect(), &needed)
 }
 
+/// `grad` where the result `y` of a ReLU is not 0.
+pub fn through_relu(y: &Tensor, grad: &Tensor) -> Result<Tensor> {
+    let (inputs, no_axes) = (list(&[&y.f_detach()?, grad]), Value::Ints(vec![]));
+    Gradient::call_one(&["relu(a)".into(), inputs, 1.into(), "sum".into(), no_axes, [1].into()])
+}
+
 /// Counts the values that equal a maximum or minimum, which is the last input.
 pub struct Ties;
 

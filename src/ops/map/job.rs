@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
-use super::program::{Program, Reduction};
+use super::program::{Form, Program, Recipe, Reduction};
 use super::{cpu, cuda};
 use crate::dispatch::{Args, Dim, shape};
 use crate::error::require;
@@ -136,6 +136,13 @@ pub fn reduced_axes(shape: &[i64], output: &Tensor) -> Vec<bool> {
     let sizes = output.size();
     let sizes = std::iter::repeat_n(&1, shape.len() - sizes.len()).chain(&sizes);
     sizes.zip(shape).map(|(own, full)| own != full).collect()
+}
+
+/// Writes a built-in expression of one input into `output`, summed over the axes that this lacks.
+pub fn apply_builtin(expression: &str, input: &Tensor, output: &Tensor) -> Result<()> {
+    let (inputs, outputs) = (vec![input.shallow_clone()], vec![output.shallow_clone()]);
+    let (program, kind) = (Recipe::new(expression, 1, Form::Plain).program()?, input.f_kind()?);
+    Job { program, inputs, outputs, shape: input.size(), kind, reduction: Reduction::Sum, scale: 1.0 }.run()
 }
 
 /// Inputs and outputs all broadcast to `shape`. An output is reduced over the axes that it lacks.

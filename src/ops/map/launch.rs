@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use tch::Tensor;
 
 use crate::Result;
-use crate::cuda::launch::{PROCESSORS, ceil_div};
+use crate::cuda::launch::{Divisor, PROCESSORS, ceil_div};
 use crate::error::require;
 
 pub const MAX_RANK: usize = 8;
@@ -24,15 +24,11 @@ impl Axes {
     /// Fastest first.
     pub fn new(sizes: &[i64]) -> Result<Self> {
         require!(sizes.len() <= MAX_RANK, "x", "at most {MAX_RANK} axes that cannot be merged", sizes.len());
-        let divider = |&size: &i64| {
-            let shift = (size as u64).next_power_of_two().ilog2();
-            [((((1u128 << shift) - size as u128) << 32) / size as u128 + 1) as u32, shift]
-        };
         Ok(Self {
             rank: sizes.len() as i64,
             count: sizes.iter().product(),
             sizes: padded(sizes.iter().copied()),
-            dividers: padded(sizes.iter().map(divider)),
+            dividers: padded(sizes.iter().copied().map(Divisor::factor_and_shift)),
         })
     }
 }

@@ -7,9 +7,8 @@ use tch::Tensor;
 use crate::cuda::launch::{Target, kernel};
 use crate::dispatch::{Args, Backward, Dim, Handle, Operator, Saves, empty};
 use crate::error::require;
-use crate::ops::map::job::Job;
+use crate::ops::map::job::apply_builtin;
 use crate::ops::map::launch::{Axes, MAX_RANK, merged_axes, padded};
-use crate::ops::map::program::{Form, Recipe, Reduction};
 use crate::ops::{Builtin, check, panicking};
 use crate::{Error, Result};
 
@@ -107,9 +106,7 @@ pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
     let mut axes = merged_axes(&shape, &vec![false; shape.len()], &[source.stride(), target.stride()], 1);
     let fastest = axes.iter().position(|axis| axis.strides[0] == 1);
     let Some(fastest) = fastest.filter(|&i| i > 0 && axes[i].size.min(axes[0].size) >= SMALLEST_SIDE) else {
-        let (inputs, outputs) = (vec![source.shallow_clone()], vec![target.shallow_clone()]);
-        let (program, kind) = (Recipe::new("a", 1, Form::Plain).program()?, source.f_kind()?);
-        return Job { program, inputs, outputs, shape, kind, reduction: Reduction::Sum, scale: 1.0 }.run();
+        return apply_builtin("a", source, target);
     };
     let (columns, rows) = (axes.remove(fastest), axes.remove(0));
     let params = TransposeParams {

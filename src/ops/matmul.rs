@@ -1,0 +1,182 @@
+//! Matrix products, with PyTorch's rules for vectors and batches.
+
+use tch::Tensor;
+
+use super::check::{self, widened};
+use super::map::job::broadcast;
+use super::primitives::arithmetic::sum_to;
+use super::product::{Digit, Finish, Index, Machine, Operand, Output, Product};
+use super::{Builtin, panicking};
+use crate::cuda::Tf32;
+use crate::dispatch::{Args, Backward, Operator, empty, shape, strides};
+use crate::error::require;
+use crate::{Error, Result};
+
+/// The product of the last two axes: `y[…,i,j] = Σ a[…,i,k] * b[…,k,j]`. The other axes broadcast.
+///
+/// A vector is a row as `a` and a column as `b`, and the result lacks that axis. Transposed operands are read in
+/// place. On a GPU, f32 is rounded to TF32 only if [`Tf32::matmul`] allows it.
+///
+/// ```
+/// let a = tch::Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0]).view([2, 2]);
+/// let y = tch_ops::f_matmul(&a, &tch::Tensor::from_slice(&[10.0, 1.0]))?;
+/// assert_eq!(Vec::<f64>::try_from(y)?, [12., 34.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    Matmul::call_one(&[a.into(), b.into()])
+}
+panicking!(matmul = f_matmul(a: &Tensor, b: &Tensor) -> Tensor);
+
+/// `a`, `b` and `y` with the axes that vectors lack.
+fn as_matrices(a: &Tensor, b: &Tensor, y: &Tensor) -> Result<[Tensor; 3]> {
+    let with_axis = |tensor: &Tensor, axis: i64, lacks: bool| {
+        if lacks { tensor.f_unsqueeze(axis) } else { Ok(tensor.shallow_clone()) }
+    };
+    let (is_row, is_column) = (a.dim() == 1, b.dim() == 1);
+    Ok([
+        with_axis(a, -2, is_row)?,
+        with_axis(b, -1, is_column)?,
+        with_axis(&with_axis(y, -1, is_column)?, -2, is_row)?,
+    ])
+}
+
+/// The batch axes of `a`, `b` and `y`, fastest first, merged where all three allow it.
+fn batch_axes(tensors: &[Tensor; 3]) -> Vec<(i64, [i64; 3])> {
+    let (sizes, strides) = (tensors.each_ref().map(Tensor::size), tensors.each_ref().map(Tensor::stride));
+    let mut axes: Vec<(i64, [i64; 3])> = vec![];
+    for (back, &size) in sizes[2].iter().rev().enumerate().skip(2).filter(|&(_, &size)| size > 1) {
+        let stride = |i: usize| {
+            sizes[i]
+                .len()
+                .checked_sub(back + 1)
+                .filter(|&axis| sizes[i][axis] > 1)
+                .map_or(0, |axis| strides[i][axis])
+        };
+        let own = [0, 1, 2].map(stride);
+        match axes.last_mut() {
+            Some((count, last)) if last.map(|stride| stride * *count) == own => *count *= size,
+            _ => axes.push((size, own)),
+        }
+    }
+    axes
+}
+
+/// The last two axes.
+fn digits(matrix: &Tensor) -> [Digit; 2] {
+    let (sizes, strides) = (matrix.size(), matrix.stride());
+    [2, 1].map(|back| Digit::new(sizes[sizes.len() - back], strides[sizes.len() - back]))
+}
+
+fn launch(mut tensors: [Tensor; 3]) -> Result<()> {
+    let mut axes = batch_axes(&tensors);
+    if axes.len() > 2 {
+        let batch = &tensors[2].size()[..tensors[2].dim() - 2];
+        for operand in &mut tensors[..2] {
+            *operand = operand
+                .f_expand([batch, &digits(operand).map(|digit| digit.size)].concat(), false)?
+                .f_contiguous()?;
+        }
+        axes = batch_axes(&tensors);
+    }
+    let [[a_rows, a_depth], [b_depth, b_rows], [rows, columns]] = tensors.each_ref().map(digits);
+    let index = |digit: Digit| Index([digit, Digit::ONE, Digit::ONE]);
+    let (mut a_rows, mut rows) = (index(a_rows), index(rows));
+    // A batch that shares `b`, as in a linear layer, is only more rows.
+    if let [(size, [a, 0, y])] = axes[..] {
+        (a_rows.0[1], rows.0[1]) = (Digit::new(size, a), Digit::new(size, y));
+        axes.clear();
+    }
+    axes.resize(2, (1, [0; 3]));
+    let batch = |i: usize| [axes[0].1[i], axes[1].1[i]];
+    let operand = |i: usize, rows, depth| Operand {
+        data: tensors[i].data_ptr(),
+        rows,
+        depth: index(depth),
+        batch: batch(i),
+        image: None,
+    };
+    let product = Product {
+        a: operand(0, a_rows, a_depth),
+        b: operand(1, index(b_rows), b_depth),
+        out: Output { data: tensors[2].data_ptr(), rows, columns: index(columns), batch: batch(2) },
+        batch: [axes[0].0, axes[1].0],
+        shifts: None,
+        finish: Finish::NOTHING,
+    };
+    // SAFETY: the sizes and strides are the tensors' own.
+    unsafe { product.run(&Machine::of(&tensors[2], Tf32::current()?.matmul)?) }
+}
+
+/// The gradient of `operand`, which is `left * right` summed over the axes along which it was broadcast.
+fn gradient(operand: &Tensor, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    let transposed = |matrix: &Tensor| matrix.f_transpose(-2, -1);
+    // That of a transposed weight should lie as the weight does.
+    let product = if strides(operand)?[operand.dim() - 1].equals(1)? {
+        f_matmul(left, right)?
+    } else {
+        transposed(&f_matmul(&transposed(right)?, &transposed(left)?)?)?
+    };
+    sum_to(&product, &shape(operand)?)
+}
+
+pub struct Matmul;
+
+impl Operator for Matmul {
+    const SCHEMA: &str = "tch_ops::matmul(Tensor a, Tensor b) -> Tensor";
+    const AUTOCAST: bool = true;
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let (a, b) = (args.tensor("a")?, args.tensor("b")?);
+        let (kind, left) = check::floating_shape("a", a, 1.., "[…, M, K] or [K]")?;
+        check::has_kind("b", b, kind)?;
+        let right = check::floating_shape("b", b, 1.., "[…, K, N] or [K]")?.1;
+        let [(a_batch, a_sides), (b_batch, b_sides)] =
+            [&left, &right].map(|shape| shape.split_at(shape.len().saturating_sub(2)));
+        let (rows, depth) = a_sides.split_at(a_sides.len() - 1);
+        require!(
+            b_sides[0].equals(&depth[0])?,
+            "b",
+            "as many rows as `a` of the shape {left:?} has columns",
+            format_args!("the shape {right:?}")
+        );
+        let batch = broadcast(a_batch, b_batch)?.ok_or_else(|| {
+            Error::argument(
+                "b",
+                format_args!("batch axes that broadcast with {a_batch:?}"),
+                format_args!("{b_batch:?}"),
+            )
+        })?;
+        Ok(vec![empty(a, &[&batch, rows, &b_sides[1..]].concat(), kind)?])
+    }
+
+    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        Ok(outputs[0].f_copy_(&widened(args.tensor("a")?)?.f_matmul(&widened(args.tensor("b")?)?)?)?)
+    }
+
+    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        let (a, b) = (args.tensor("a")?, args.tensor("b")?);
+        if a.numel() == 0 || b.numel() == 0 {
+            return Ok(outputs[0].f_zero_().map(drop)?);
+        }
+        launch(as_matrices(a, b, &outputs[0])?)
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        let (given_a, given_b) = (pass.args().tensor("a")?, pass.args().tensor("b")?);
+        let (is_row, is_column) = (given_a.dim() == 1, given_b.dim() == 1);
+        let [a, b, grad] = as_matrices(given_a, given_b, pass.grad(0)?)?;
+        if pass.needs("a")? {
+            let by_a = gradient(&a, &grad, &b.f_transpose(-2, -1)?)?;
+            pass.set("a", if is_row { by_a.f_squeeze_dim(0)? } else { by_a })?;
+        }
+        if pass.needs("b")? {
+            // A shared `b` sums over the batch within one product.
+            let [a, grad] =
+                if b.dim() == 2 { [a.f_flatten(0, -2)?, grad.f_flatten(0, -2)?] } else { [a, grad] };
+            let by_b = gradient(&b, &a.f_transpose(-2, -1)?, &grad)?;
+            pass.set("b", if is_column { by_b.f_squeeze_dim(1)? } else { by_b })?;
+        }
+        Ok(())
+    }
+}
