@@ -17,6 +17,11 @@ CASES = {
     "im2col": lambda n, t: (ops.im2col.default, (t(n, 2, 6, 5), [3, 2], [2, 1], [1, 0])),
     "col2im": lambda n, t: (ops.col2im.default, (t(n, 2, 3, 2, 3, 4), [6, 5], [2, 1], [1, 0])),
     "depthwise": lambda n, t: (ops.depthwise_conv2d.default, (t(n, 2, 6, 5), t(4, 1, 3, 3), t(4), [2, 1], [1, 1])),
+    "conv2d": lambda n, t: (ops.conv2d.default, (t(n, 4, 6, 5), t(6, 2, 3, 3), t(6), [2, 1], [1, 1], [1, 1], 2, True)),
+    "shift": lambda n, t: (ops.shift.default, (t(n, 3, 4, 5), shifts(t), [1, 0])),
+    "shift_conv2d": lambda n, t: (ops.shift_conv2d.default, (t(n, 3, 4, 5), t(2, 3), t(2), shifts(t), [2, 1])),
+    "matmul": lambda n, t: (ops.matmul.default, (t(n, 3, 4), t(4, 5))),
+    "matmul_vector": lambda n, t: (ops.matmul.default, (t(n, 4), t(4))),
     **{
         name: lambda n, t, name=name: (getattr(ops, name).default, (leaf(t(n, 3).exp()),))
         for name in ["relu", "log", "exp"]
@@ -48,6 +53,10 @@ def leaf(tensor):
     return tensor.detach().requires_grad_()
 
 
+def shifts(t):
+    return t(3, 2).detach().round().long()
+
+
 def make(name, batch, device):
     return CASES[name](batch, lambda *shape: torch.randn(shape, device=device, requires_grad=True))
 
@@ -58,7 +67,8 @@ def tensors(arguments):
 
 def with_gradients(function, arguments):
     y = tree_leaves(function(*arguments))[0]
-    return y, torch.autograd.grad(y, tensors(arguments), torch.ones_like(y).cumsum(-1), allow_unused=True)
+    leaves = [tensor for tensor in tensors(arguments) if tensor.requires_grad]
+    return y, torch.autograd.grad(y, leaves, torch.ones_like(y).cumsum(-1), allow_unused=True)
 
 
 class OnFirst(torch.nn.Module):

@@ -336,6 +336,8 @@ fn a_graph_replays_on_changed_input(#[case] case: Case) {
 #[case::batch_norm(cases::batch_norm(&[2, 3, 4, 5], 1, "affine residual relu"))]
 #[case::batch_norm_eval(cases::batch_norm(&[1, 3, 4, 5], 1, "eval"))]
 #[case::depthwise(cases::depthwise_same(&[2, 3, 4, 5], [3, 3], [2, 1]))]
+#[case::conv2d(cases::conv2d_same(&[2, 40, 4, 5], 48, 3, 1, 1))]
+#[case::shift_conv2d(cases::shift_conv2d(&[2, 3, 4, 5], 6, 1, [2, 1], None))]
 fn the_layout_is_kept(#[case] case: Case, #[values(CPU, CUDA)] device: Device) {
     needs!(device);
     for (name, layout) in [LAYOUTS[0], LAYOUTS[2]] {

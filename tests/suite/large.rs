@@ -15,6 +15,11 @@ use crate::support::{CUDA, assert_close, leaf, needs, tolerance};
 #[case::irnn(cases::irnn(&[1, 8, 64, 64]))]
 #[case::im2col(cases::im2col(&[1, 8, 64, 64], [2, 1], window([2, 1], [0, 0], [1, 1])))]
 #[case::batch_norm(cases::batch_norm(&[2, 8, 64, 64], 1, "affine"))]
+#[case::conv2d(cases::conv2d(&[1, 64, 32, 32], 64, [3, 3], cases::same([3, 3], [1, 1]), 1, ""))]
+#[case::conv2d_groups(cases::conv2d(&[1, 16, 64, 64], 16, [3, 3], cases::same([3, 3], [1, 1]), 4, ""))]
+#[case::shift_conv2d(cases::shift_conv2d(&[1, 64, 32, 32], 64, 1, [1, 1], None))]
+#[case::shift_conv2d_stride(cases::shift_conv2d(&[1, 64, 32, 32], 8, 1, [1, 2], None))]
+#[case::matmul(cases::matmul(&[1, 512, 64], &[64, 72]))]
 fn huge_batches_pass_2_31_elements(#[case] case: Case, #[values(0, 2)] layout: usize) {
     needs!(alone);
     let small = arranged(&case.tensors(Kind::BFloat16, CUDA, 0), LAYOUTS[layout].1);

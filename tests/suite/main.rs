@@ -9,6 +9,7 @@ mod kernels;
 mod large;
 mod layers;
 mod ops;
+mod products;
 mod properties;
 mod reference;
 mod support;

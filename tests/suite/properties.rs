@@ -156,6 +156,66 @@ fn depthwise(#[values(CPU, CUDA)] device: Device) {
     );
 }
 
+#[rstest]
+fn conv2d(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    let each = || prop_oneof![3 => 1..10i64, 2 => (1..10i64).prop_map(|n| n * 8)];
+    let shapes = (
+        1..4i64,
+        select(&[1i64, 1, 1, 2, 5][..]),
+        each(),
+        each(),
+        windows(4, 20),
+        select(&["", "bias", "bias relu"][..]),
+    );
+    check(device, shapes, |(batch, groups, channels, filters, (kernel, window, sides), features)| {
+        cases::conv2d(
+            &[batch, groups * channels, sides[0], sides[1]],
+            groups * filters,
+            kernel,
+            window,
+            groups,
+            features,
+        )
+    });
+}
+
+#[rstest]
+fn shift_and_its_convolution(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    let stride = prop_oneof![2 => Just([1i64; 2]), 1 => [1..4i64, 1..4i64]];
+    let border = proptest::option::weighted(0.3, [0..3i64, 0..3i64]);
+    let shapes = (
+        (1..4i64, side(72), side(20), side(24)),
+        proptest::option::weighted(0.7, side(40)),
+        0..7i64,
+        stride,
+        border,
+    );
+    check(device, shapes, |(shape, filters, reach, stride, border)| {
+        let shape = <[i64; 4]>::from(shape);
+        filters.map_or_else(
+            || cases::shift(&shape, reach, border),
+            |filters| cases::shift_conv2d(&shape, filters, reach, stride, border),
+        )
+    });
+}
+
+#[rstest]
+fn matmul(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    check(
+        device,
+        (vec((1..4i64, 0..4u8), 0..3), [side(300), side(200), side(300)]),
+        |(batch, [rows, depth, columns])| {
+            let [a, b] = [0, 1].map(|side| {
+                batch.iter().map(|&(size, absent)| if absent == side { 1 } else { size }).collect::<Vec<_>>()
+            });
+            cases::matmul(&[&a[..], &[rows, depth]].concat(), &[&b[..], &[depth, columns]].concat())
+        },
+    );
+}
+
 /// Sizes, each with three flags.
 fn flagged_axes() -> impl Strategy<Value = Vec<(i64, [bool; 3])>> {
     prop_oneof![

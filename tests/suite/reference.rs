@@ -148,6 +148,28 @@ pub fn conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, window: Window
     bias.into_iter().fold(y, |y, bias| y + bias.view([-1, 1, 1]))
 }
 
+pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
+    let left = if a.dim() == 1 { "k" } else { "...ik" };
+    let right = if b.dim() == 1 { "k" } else { "...kj" };
+    let result = [if a.dim() == 1 { "" } else { "i" }, if b.dim() == 1 { "" } else { "j" }].concat();
+    Tensor::einsum(&format!("{left},{right}->...{result}"), &[a, b], None::<i64>)
+}
+
+/// Each channel is a window of its padded plane.
+pub fn shift(x: &Tensor, shifts: &Tensor, keep_border: Option<[i64; 2]>) -> Tensor {
+    let (batch, _, height, width) = x.size4().unwrap();
+    let moved = |(plane, channel): (&Tensor, i64)| {
+        let [dy, dx] = [0, 1].map(|axis| shifts.int64_value(&[channel, axis]));
+        slice(plane, &[0, dy, dx], &[batch, dy + height, dx + width])
+    };
+    let y = Tensor::stack(&x.unbind(1).iter().zip(0..).map(moved).collect::<Vec<_>>(), 1);
+    let [rows, columns] = keep_border.unwrap_or([0, 0]);
+    let is_inner = |size, margin| {
+        Tensor::from_slice(&(0..size).map(|i| i >= margin && i < size - margin).collect::<Vec<_>>())
+    };
+    y.where_self(&is_inner(height, rows).unsqueeze(1).logical_and(&is_inner(width, columns)), x)
+}
+
 pub fn reduce(x: &Tensor, reduction: &str, dims: &[i64], keepdim: bool) -> Tensor {
     match reduction {
         "sum" => x.sum_dim_intlist(dims, keepdim, None),

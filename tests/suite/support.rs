@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use tch::{Device, Kind, Tensor};
 
@@ -24,7 +24,12 @@ pub fn say_skipped(reason: &str) {
 }
 
 fn is_present(device: Device) -> bool {
-    if device == CPU || tch_ops::cuda::Stream::current(device).is_ok() {
+    static FULL_ACCURACY: Once = Once::new();
+    if device == CPU {
+        return true;
+    }
+    if tch_ops::cuda::Stream::current(device).is_ok() {
+        FULL_ACCURACY.call_once(|| tch_ops::cuda::Tf32::OFF.set().unwrap());
         return true;
     }
     let required = std::env::var("TCH_OPS_REQUIRE_CUDA").is_ok_and(|value| value == "1");
@@ -52,17 +57,22 @@ macro_rules! needs {
 }
 pub(crate) use needs;
 
-/// Runs the calling test again in a process of its own, and returns whether this is that process.
-pub fn in_own_process(settings: &[(&str, &str)]) -> bool {
-    if std::env::var_os("TCH_OPS_TEST_CHILD").is_some() {
-        return true;
-    }
+/// Runs the tests that the arguments select in a process of their own.
+pub fn passes_in_child(arguments: &[&str], settings: &[(&str, &str)]) {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &test_name()]).env("TCH_OPS_TEST_CHILD", "1").envs(settings.iter().copied());
+    command.args(arguments).env("TCH_OPS_TEST_CHILD", "1").envs(settings.iter().copied());
     let output = command.output().unwrap();
     let log = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && log.contains("1 passed"), "{log}");
-    false
+    assert!(output.status.success() && log.contains(" passed") && !log.contains(" 0 passed"), "{log}");
+}
+
+/// Runs the calling test again in a process of its own, and returns whether this is that process.
+pub fn in_own_process(settings: &[(&str, &str)]) -> bool {
+    let is_child = std::env::var_os("TCH_OPS_TEST_CHILD").is_some();
+    if !is_child {
+        passes_in_child(&["--exact", &test_name()], settings);
+    }
+    is_child
 }
 
 /// Tests run from the top of the checkout, or of a pack.

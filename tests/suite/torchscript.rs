@@ -7,10 +7,10 @@ use tch_ops::nn::{MsdConfig, msd_network};
 
 use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, in_own_process, needs, random};
 
-/// An input of the stored MSD network, and the output that plain PyTorch gave.
-pub fn stored_example() -> (Tensor, Tensor) {
+/// An input of a stored model, and the output that plain PyTorch gave.
+pub fn stored_example(model: &str) -> (Tensor, Tensor) {
     let mut tensors: std::collections::HashMap<_, _> =
-        Tensor::read_npz(fixture("msd_example.npz")).unwrap().into_iter().collect();
+        Tensor::read_npz(fixture(&format!("{model}_example.npz"))).unwrap().into_iter().collect();
     (tensors.remove("x").unwrap(), tensors.remove("y").unwrap())
 }
 
@@ -20,7 +20,7 @@ fn a_model_scripted_in_python_runs_and_trains(#[values(CPU, CUDA)] device: Devic
     tch_ops::init();
     let store = VarStore::new(device);
     let model = TrainableCModule::load(fixture("msd_scripted.pt"), store.root()).unwrap();
-    let (x, y) = stored_example();
+    let (x, y) = stored_example("msd");
     let x = x.to(device);
     assert_within("output", &model.forward_ts(&[&x]).unwrap(), &y, 1e-5);
 
@@ -30,6 +30,17 @@ fn a_model_scripted_in_python_runs_and_trains(#[values(CPU, CUDA)] device: Devic
     (0..100).for_each(|_| optimiser.backward_step(&loss()));
     assert!(loss().double_value(&[]) < first / 20.0);
     assert!(store.trainable_variables().iter().all(|variable| variable.grad().defined()));
+}
+
+#[rstest]
+fn a_stored_model_of_the_products_still_runs(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    tch_ops::init();
+    let (model, (x, y)) = (
+        CModule::load_on_device(fixture("products_scripted.pt"), device).unwrap(),
+        stored_example("products"),
+    );
+    assert_within("output", &model.forward_ts(&[x.to(device)]).unwrap(), &y, 1e-5);
 }
 
 #[rstest]
@@ -46,7 +57,7 @@ fn a_traced_network_takes_other_sizes(#[values(CPU, CUDA)] device: Device) {
         .unwrap()
         .save(&file)
         .unwrap();
-    let (x, y) = stored_example();
+    let (x, y) = stored_example("msd");
     assert_within(
         "output",
         &CModule::load(&file).unwrap().forward(&x.to_kind(Kind::Double).to(device)),
@@ -63,7 +74,7 @@ fn an_operators_error_comes_back_through_a_model() {
         model.forward_ts(&[random(&[1, 1, 2, 2], 0, Kind::Float, CPU)]),
         &["tch_ops::msd_block", "`dilations[2]`"],
     );
-    assert_eq!(model.forward(&stored_example().0).size()[1], 2);
+    assert_eq!(model.forward(&stored_example("msd").0).size()[1], 2);
 }
 
 #[test]

@@ -5,12 +5,14 @@ mod conv;
 mod memory_bound;
 mod msd;
 mod primitives;
+mod products;
 
 pub use case::{Case, Results, data, parameter, random_gradient};
 pub use conv::*;
 pub use memory_bound::*;
 pub use msd::*;
 pub use primitives::*;
+pub use products::*;
 use rstest_reuse::template;
 
 /// One small case or more per operator: these also go through the slow tests, such as gradcheck.
@@ -32,6 +34,15 @@ use rstest_reuse::template;
 #[case::batch_norm_eval_fused(cases::batch_norm(&[2, 4, 3, 3], 1, "eval residual relu"))]
 #[case::depthwise(cases::depthwise_same(&[2, 2, 4, 4], [3, 3], [1, 1]))]
 #[case::depthwise_general(cases::depthwise(&[2, 2, 5, 6], 2, [2, 3], cases::window([2, 1], [1, 2], [1, 2]), false))]
+#[case::conv2d(cases::conv2d(&[2, 4, 5, 4], 6, [3, 2], cases::window([2, 1], [1, 1], [1, 2]), 2, "bias relu"))]
+#[case::conv2d_pointwise(cases::conv2d(&[2, 8, 2, 4], 8, [1, 1], Default::default(), 1, ""))]
+#[case::shift(cases::shift(&[2, 8, 4, 4], 1, None))]
+#[case::shift_border(cases::shift(&[2, 3, 4, 5], 2, Some([1, 0])))]
+#[case::shift_conv2d(cases::shift_conv2d(&[2, 8, 2, 8], 8, 1, [1, 1], None))]
+#[case::shift_conv2d_border(cases::shift_conv2d(&[2, 3, 4, 5], 2, 1, [1, 2], Some([1, 1])))]
+#[case::matmul(cases::matmul(&[2, 3, 8], &[8, 5]))]
+#[case::matmul_vector(cases::matmul(&[2, 3, 4], &[4]))]
+#[case::matmul_broadcast(cases::matmul(&[2, 1, 3, 4], &[3, 4, 2]))]
 #[case::relu(cases::elementwise("relu", &[&[2, 8]]))]
 #[case::log(cases::elementwise("log", &[&[2, 8]]))]
 #[case::exp(cases::elementwise("exp", &[&[2, 3, 8]]))]
@@ -56,6 +67,7 @@ fn small_cases(#[case] case: Case) {}
 #[case::msd_conv_one_row(cases::msd_conv(&[2, 3, 1, 129], 2, 1, true, true))]
 #[case::msd_conv_one_column(cases::msd_conv(&[2, 3, 129, 1], 2, 1, true, true))]
 #[case::msd_conv_many_channels(cases::msd_conv(&[1, 37, 35, 44], 11, 5, true, true))]
+#[case::msd_conv_many_channels_3d(cases::msd_conv(&[2, 70, 5, 9, 36], 4, 2, true, false))]
 #[case::msd_conv_wide(cases::msd_conv(&[1, 2, 9, 2100], 1, 7, true, false))]
 #[case::msd_conv_wide_odd(cases::msd_conv(&[1, 2, 5, 1134], 1, 3, false, false))]
 #[case::msd_conv_wide_dilation(cases::msd_conv(&[1, 1, 258, 1028], 1, 257, true, false))]
@@ -115,6 +127,10 @@ fn small_cases(#[case] case: Case) {}
 #[case::depthwise_multiplier(cases::depthwise(&[5, 13, 17, 19], 3, [4, 3], cases::window([3, 2], [2, 3], [2, 4]), true))]
 #[case::depthwise_one_channel(cases::depthwise(&[2, 1, 17, 19], 4, [3, 3], Default::default(), true))]
 #[case::depthwise_many_samples(cases::depthwise_same(&[70_000, 2, 2, 2], [3, 3], [1, 1]))]
+#[case::shift_tiles(cases::shift(&[2, 72, 19, 40], 2, None))]
+#[case::shift_far(cases::shift(&[2, 24, 9, 8], 11, None))]
+#[case::shift_tiles_border(cases::shift(&[1, 16, 20, 24], 3, Some([2, 1])))]
+#[case::shift_many_planes(cases::shift(&[35_000, 2, 2, 3], 1, None))]
 #[case::exp_large(cases::elementwise("exp", &[&[3, 129, 1134]]))]
 #[case::exp_0d(cases::elementwise("exp", &[&[]]))]
 #[case::add_0d(cases::elementwise("add", &[&[5, 7], &[]]))]

@@ -5,6 +5,7 @@ mod conv;
 mod irnn;
 mod msd;
 mod msd_models;
+mod shift;
 
 use std::collections::BTreeMap;
 

@@ -68,7 +68,7 @@ fn the_stored_msd_checkpoint_loads(#[values(CPU, CUDA)] device: Device) {
     store.load(fixture("msd_network.safetensors")).unwrap();
     // f64, so that the final convolution cannot use TF32.
     store.double();
-    let (x, y) = crate::torchscript::stored_example();
+    let (x, y) = crate::torchscript::stored_example("msd");
     assert_within("output", &network.forward(&x.to_kind(Kind::Double).to(device)), &y, 1e-5);
 }
 

@@ -2,9 +2,12 @@
 
 mod batch_norm;
 mod columns;
+mod conv2d;
 mod depthwise;
 mod irnn;
 mod map;
+mod matmul;
 mod msd;
 mod ncrelu;
 mod primitives;
+mod shift;
