@@ -18,10 +18,11 @@ pub struct Case {
     pub flops: f64,
     /// Whether the backward pass must read the inputs.
     pub rereads: bool,
+    pub allows_tf32: bool,
 }
 
 impl Case {
-    fn new(
+    pub fn new(
         name: String,
         inputs: impl Fn(Device) -> Vec<Tensor> + 'static,
         ours: impl Fn(&[Tensor]) -> Tensor + 'static,
@@ -34,22 +35,23 @@ impl Case {
             builtin: Box::new(builtin),
             flops: 0.0,
             rereads: true,
+            allows_tf32: false,
         }
     }
 }
 
 type Shape = &'static [i64];
 
-fn name(operator: &str, shape: &[i64], note: &str, kind: Kind) -> String {
+pub fn name(operator: &str, shape: &[i64], note: &str, kind: Kind) -> String {
     let shape = shape.iter().map(i64::to_string).collect::<Vec<_>>().join("x");
     [operator, &shape, note, if kind == F32 { "f32" } else { "bf16" }].join(" ").replace("  ", " ")
 }
 
-fn randn(shape: &[i64], deviation: f64, kind: Kind, device: Device) -> Tensor {
+pub fn randn(shape: &[i64], deviation: f64, kind: Kind, device: Device) -> Tensor {
     (Tensor::randn(shape, (F32, device)) * deviation).to_kind(kind)
 }
 
-fn product(sizes: &[i64]) -> f64 {
+pub fn product(sizes: &[i64]) -> f64 {
     sizes.iter().product::<i64>() as f64
 }
 
@@ -158,11 +160,11 @@ pub enum Layout {
 }
 
 impl Layout {
-    fn of(self, tensor: Tensor) -> Tensor {
+    pub fn of(self, tensor: Tensor) -> Tensor {
         if self == Nchw { tensor } else { tensor.movedim(1, -1).contiguous().movedim(-1, 1) }
     }
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         if self == Nchw { "nchw" } else { "nhwc" }
     }
 }
@@ -337,5 +339,5 @@ pub fn for_device(device: Device) -> Vec<Case> {
         depthwise([64, 384, 32, 32], [31, 31], [1, 1], BF16, Nchw, false),
         depthwise([64, 128, 56, 56], [51, 5], [1, 1], BF16, Nchw, false),
     ];
-    layers.into_iter().chain(primitives()).collect()
+    layers.into_iter().chain(crate::products::all()).chain(primitives()).collect()
 }

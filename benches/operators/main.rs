@@ -2,6 +2,7 @@
 //! `docs/performance.md` describes the method.
 
 mod cases;
+mod products;
 #[allow(dead_code, reason = "some built-ins are quicker than the reference")]
 #[path = "../../tests/suite/reference.rs"]
 mod reference;
@@ -39,6 +40,7 @@ fn relative_error(ours: &[Tensor], theirs: &[Tensor]) -> f64 {
 /// Prints the case's rows, and returns how many times faster it trains.
 fn run(case: &Case, device: Device, ceilings: &Ceilings, with_forward: bool) -> Result<f64> {
     tch::manual_seed(0);
+    let _tf32 = case.allows_tf32.then(|| Tf32::ON.enter()).transpose()?;
     let inputs = (case.inputs)(device);
     let incoming = (case.ours)(&inputs).randn_like();
     let bytes = |tensor: &Tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as f64;
@@ -64,11 +66,11 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings, with_forward: bool) -> 
             measure(device, || step(&case.builtin))?;
         let Measured { seconds: ours, peak_bytes: our_peak, results } = measure(device, || step(&case.ours))?;
         ratio = theirs / ours;
-        let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind());
+        let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind(), case.allows_tf32);
         let megabytes =
             |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
         println!(
-            "| {} | {mode} | {:.0} | {:.0} | {:.1}x | {:.0}% | {} | {} | {:.0e} |",
+            "| {} | {mode} | {:.0} | {:.0} | {:.2}x | {:.0}% | {} | {} | {:.0e} |",
             case.name,
             theirs * 1e6,
             ours * 1e6,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tch::{Device, Kind, Tensor};
 use tch_ops::Result;
-use tch_ops::cuda::{Event, Graph, Stream, empty_cache, memory_stats, reset_peak_memory};
+use tch_ops::cuda::{Event, Graph, Stream, Tf32, empty_cache, memory_stats, reset_peak_memory};
 
 pub struct Measured<T> {
     pub seconds: f64,
@@ -74,6 +74,7 @@ pub fn per_call(device: Device, calls: &[&dyn Fn() -> Tensor]) -> Vec<f64> {
 pub struct Ceilings {
     bytes: f64,
     f32_flops: f64,
+    tf32_flops: f64,
     half_flops: f64,
 }
 
@@ -88,21 +89,30 @@ impl Ceilings {
             Ok(2.0 * (side as f64).powi(3) / measure(device, || Ok(a.matmul(&a.tr())))?.seconds)
         };
         let f32_flops = flops(Kind::Float)?;
-        Ok(Self {
-            bytes,
-            f32_flops,
-            half_flops: if device.is_cuda() { flops(Kind::BFloat16)? } else { f32_flops },
-        })
+        if !device.is_cuda() {
+            return Ok(Self { bytes, f32_flops, tf32_flops: f32_flops, half_flops: f32_flops });
+        }
+        let _tf32 = Tf32::ON.enter()?;
+        Ok(Self { bytes, f32_flops, tf32_flops: flops(Kind::Float)?, half_flops: flops(Kind::BFloat16)? })
     }
 
-    pub fn floor(&self, bytes: f64, flops: f64, kind: Kind) -> f64 {
-        (bytes / self.bytes).max(flops / if kind == Kind::Float { self.f32_flops } else { self.half_flops })
+    pub fn floor(&self, bytes: f64, flops: f64, kind: Kind, allows_tf32: bool) -> f64 {
+        let rate = match kind {
+            Kind::Float if allows_tf32 => self.tf32_flops,
+            Kind::Float => self.f32_flops,
+            _ => self.half_flops,
+        };
+        (bytes / self.bytes).max(flops / rate)
     }
 }
 
 impl fmt::Display for Ceilings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (bytes, single, half) = (self.bytes / 1e9, self.f32_flops / 1e12, self.half_flops / 1e12);
-        write!(f, "memory {bytes:.0} GB/s, f32 {single:.2} TFLOP/s, bf16 {half:.2} TFLOP/s")
+        let [single, tf32, half] = [self.f32_flops, self.tf32_flops, self.half_flops].map(|rate| rate / 1e12);
+        write!(
+            f,
+            "memory {:.0} GB/s; f32 {single:.2}, TF32 {tf32:.2} and bf16 {half:.2} TFLOP/s",
+            self.bytes / 1e9
+        )
     }
 }
