@@ -206,28 +206,24 @@ __global__ __launch_bounds__(kThreads) void planes_weights_kernel(const __grid_c
   Digits warp{blockIdx.x * (kThreads / 32) + threadIdx.x / 32};
   const int first_filter = warp.next(ceil_div(p.filters, 8 * Columns)) * 8 * Columns,
             first_channel = warp.next(ceil_div(p.channels, 32)) * 32 + lane / 4;
-  const int64_t part = warp.rest, steps = ceil_div(p.packs, 4);
+  const int part = warp.rest;
   if (part >= p.parts) return;
   Move moves[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) moves[i] = move_of<T>(p, first_channel + i * 8);
 
   float sums[2][Columns][4] = {};
-  const int end = steps * (part + 1) / p.parts;
+  // The parts take short runs of steps in turn, so that together they read whole pages of memory.
+  constexpr int kRun = 4;
+  const int count = ceil_div(p.packs, 4 * kRun * p.parts) * kRun;
 #pragma unroll 2
-  for (int step = steps * part / p.parts; step < end; ++step) {
+  for (int n = 0; n < count; ++n) {
+    const int step = (n / kRun * p.parts + part) * kRun + n % kRun;
     const Position at(p, step * 4 + lane % 4);
     const Words *x = at.in(p, p.x, p.channels), *grad = at.in(p, p.y, p.filters);
     Shifted loaded[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) loaded[i] = Shifted(p, at, x, moves[i]);
-    // With few filters, memory is the limit.
-    if (const Position ahead(p, (step + 8) * 4 + lane % 4); Columns == 2 && ahead.exists && step + 8 < end) {
-      const Words* later = ahead.in(p, p.x, p.channels);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        prefetch(later + min(first_channel + i * 8, p.channels - 1) * plane_packs(p));
-    }
     Words grads[Columns];
 #pragma unroll
     for (int j = 0; j < Columns; ++j) {
@@ -251,7 +247,8 @@ __global__ __launch_bounds__(kThreads) void planes_weights_kernel(const __grid_c
     const int channel = first_channel + i * 16 + k / 2 * 8,
               filter = first_filter + j * 8 + lane % 4 * 2 + k % 2;
     if (channel < p.channels && filter < p.filters)
-      static_cast<float*>(p.weight)[(part * p.filters + filter) * p.channels + channel] = sums[i][j][k];
+      static_cast<float*>(p.weight)[(int64_t(part) * p.filters + filter) * p.channels + channel] =
+          sums[i][j][k];
   }
 }
 
