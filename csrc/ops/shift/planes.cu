@@ -198,9 +198,11 @@ __global__ __launch_bounds__(kThreads) void planes_kernel(const __grid_constant_
   }
 }
 
-// A warp has 32 channels, and in each step four packs of pixels: one for each lane of a quad.
+// A warp has 32 channels, and in each step four packs of pixels: one for each lane of a quad. Without a count
+// of blocks, ptxas saves registers by waiting for each load in turn.
 template <class T, int Columns>
-__global__ __launch_bounds__(kThreads) void planes_weights_kernel(const __grid_constant__ PlanesParams p) {
+__global__ __launch_bounds__(kThreads, Columns == 2 ? 3 : 2) void planes_weights_kernel(
+    const __grid_constant__ PlanesParams p) {
   await_previous_kernel();
   const int lane = threadIdx.x % 32;
   Digits warp{blockIdx.x * (kThreads / 32) + threadIdx.x / 32};
@@ -214,30 +216,34 @@ __global__ __launch_bounds__(kThreads) void planes_weights_kernel(const __grid_c
 
   float sums[2][Columns][4] = {};
   // The parts take short runs of steps in turn, so that together they read whole pages of memory.
-  constexpr int kRun = 4;
+  constexpr int kRun = 4, kAtOnce = Columns == 2 ? 2 : 1;
   const int count = ceil_div(p.packs, 4 * kRun * p.parts) * kRun;
-#pragma unroll 2
-  for (int n = 0; n < count; ++n) {
-    const int step = (n / kRun * p.parts + part) * kRun + n % kRun;
-    const Position at(p, step * 4 + lane % 4);
-    const Words *x = at.in(p, p.x, p.channels), *grad = at.in(p, p.y, p.filters);
-    Shifted loaded[4];
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAtOnce) {
+    Shifted loaded[kAtOnce][4];
+    Words grads[kAtOnce][Columns];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) loaded[i] = Shifted(p, at, x, moves[i]);
-    Words grads[Columns];
+    for (int step = 0; step < kAtOnce; ++step) {
+      const Position at(p, ((first / kRun * p.parts + part) * kRun + first % kRun + step) * 4 + lane % 4);
+      const Words *x = at.in(p, p.x, p.channels), *grad = at.in(p, p.y, p.filters);
 #pragma unroll
-    for (int j = 0; j < Columns; ++j) {
-      const int filter = first_filter + j * 8 + lane / 4;
-      grads[j] = as_operand<T>(load_words(at.exists && filter < p.filters, grad + filter * plane_packs(p)));
+      for (int i = 0; i < 4; ++i) loaded[step][i] = Shifted(p, at, x, moves[i]);
+#pragma unroll
+      for (int j = 0; j < Columns; ++j) {
+        const int filter = first_filter + j * 8 + lane / 4;
+        grads[step][j] = load_words(at.exists && filter < p.filters, grad + filter * plane_packs(p));
+      }
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Words upper = loaded[2 * i].template words<T>(), lower = loaded[2 * i + 1].template words<T>();
+    for (int tile = 0; tile < 2 * kAtOnce; ++tile) {
+      const int step = tile / 2, i = tile % 2;
+      const Words upper = loaded[step][2 * i].template words<T>(),
+                  lower = loaded[step][2 * i + 1].template words<T>();
 #pragma unroll
       for (int n = 0; n < 2 * Columns; ++n) {
         const int j = n % Columns, k = n / Columns * 2;
-        multiply_add<T>(sums[i][j], {upper[k], lower[k], upper[k + 1], lower[k + 1]}, grads[j][k],
-                        grads[j][k + 1]);
+        multiply_add<T>(sums[i][j], {upper[k], lower[k], upper[k + 1], lower[k + 1]},
+                        as_operand<T>(grads[step][j][k]), as_operand<T>(grads[step][j][k + 1]));
       }
     }
   }
