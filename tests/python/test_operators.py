@@ -104,6 +104,17 @@ def test_opcheck_of_out_overloads(name, device):
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_torchscript_calls_it_at_any_batch_size(name, device):
+    operator, arguments = make(name, 2, device)
+    given = operator._schema.arguments[: len(arguments)]
+    typed, names = (", ".join(f"{a.name}: {a.type.annotation_str}" for a in given), ", ".join(a.name for a in given))
+    script = torch.jit.CompilationUnit(f"def call({typed}):\n  return torch.ops.{operator.overloadpacket}({names})\n")
+    for batch in (2, 7, 3):
+        arguments = make(name, batch, device)[1]
+        torch.testing.assert_close(with_gradients(script.call, arguments), with_gradients(operator, arguments))
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_export_keeps_the_batch_dynamic(name, device):
     operator, arguments = make(name, 4, device)
     module, x = OnFirst(operator, arguments), tensors(arguments)[0]
