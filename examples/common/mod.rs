@@ -52,6 +52,11 @@ pub fn read_picture(path: &Path) -> Result<Tensor> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// Whether the name says a format that `write_picture` can write.
+pub fn is_picture_name(path: &Path) -> bool {
+    image::ImageFormat::from_path(path).is_ok_and(|format| format.writing_enabled())
+}
+
 /// Writes `[1, H, W]` or `[3, H, W]` values of 0..1 with 8 bits, in the format that the name says.
 pub fn write_picture(path: &Path, picture: &Tensor) -> Result<()> {
     let (channels, height, width) = picture.size3()?;

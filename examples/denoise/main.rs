@@ -130,8 +130,7 @@ fn run(options: &Options) -> Result<()> {
     for path in [&options.output, &options.model] {
         common::check_output(path, options.picture.as_deref())?;
     }
-    let is_writable =
-        image::ImageFormat::from_path(&options.output).is_ok_and(|format| format.writing_enabled());
+    let is_writable = common::is_picture_name(&options.output);
     ensure!(is_writable, "--output must end in .png, .jpg or .tif, not {}", options.output.display());
 
     let device = common::choose_device(options.cpu);

@@ -43,9 +43,8 @@ fn load(store: &VarStore, file: &Path) -> Result<()> {
 
 fn run(Options { checkpoint, input, output, cpu }: &Options) -> Result<()> {
     let is_array = output.extension().is_some_and(|extension| extension == "npy");
-    let is_picture = image::ImageFormat::from_path(output).is_ok_and(|format| format.writing_enabled());
     ensure!(
-        is_array || is_picture,
+        is_array || common::is_picture_name(output),
         "the output must end in .png, .jpg, .tif or .npy, not {}",
         output.display()
     );

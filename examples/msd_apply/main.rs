@@ -41,7 +41,7 @@ struct Options {
 fn jobs(options: &Options) -> Result<Vec<(PathBuf, PathBuf)>> {
     let Options { input, output, .. } = options;
     if !input.is_dir() {
-        let is_writable = image::ImageFormat::from_path(output).is_ok_and(|format| format.writing_enabled());
+        let is_writable = common::is_picture_name(output);
         ensure!(is_writable, "the output must end in .tif, .png or .jpg, not {}", output.display());
         common::check_output(output, Some(input))?;
         return Ok(vec![(input.clone(), output.clone())]);
