@@ -2,6 +2,8 @@
 
 #[path = "build/compile.rs"]
 mod compile;
+#[path = "build/libtorch.rs"]
+mod libtorch;
 #[path = "build/toolkit.rs"]
 mod toolkit;
 
@@ -9,8 +11,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use compile::Job;
+use libtorch::Libtorch;
 use toolkit::Toolkit;
 
 /// An environment variable whose change reruns this script.
@@ -33,21 +36,20 @@ fn sources(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-fn bridge_compiler(torch_lib: &Path, toolkit: Option<&Toolkit>) -> Command {
-    let root = setting("LIBTORCH_INCLUDE").map_or_else(|| torch_lib.join(".."), PathBuf::from);
+fn bridge_compiler(torch: &Libtorch, toolkit: Option<&Toolkit>) -> Command {
     let abi = setting("LIBTORCH_CXX11_ABI").unwrap_or_else(|| "1".into());
     let compiler = cc::Build::new().cpp(true).pic(true).opt_level(2).debug(false).get_compiler();
     let mut command = compiler.to_command();
-    command.args(["-std=c++17", "-DGLOG_USE_GLOG_EXPORT", &format!("-D_GLIBCXX_USE_CXX11_ABI={abi}")]);
+    command.args([torch.standard(), "-DGLOG_USE_GLOG_EXPORT", &format!("-D_GLIBCXX_USE_CXX11_ABI={abi}")]);
     // Without it, some of libtorch's classes have another layout than in the library.
     command.arg("-DNDEBUG");
     // libtorch's thread pool is GNU OpenMP; clang would bring a second runtime.
     if compiler.is_like_gnu() {
         command.arg("-fopenmp");
     }
-    command.arg("-isystem").arg(root.join("include"));
-    command.arg("-isystem").arg(root.join("include/torch/csrc/api/include"));
-    if torch_lib.join("libtorch_cuda.so").exists() {
+    command.arg("-isystem").arg(&torch.include);
+    command.arg("-isystem").arg(torch.include.join("torch/csrc/api/include"));
+    if torch.lib.join("libtorch_cuda.so").exists() {
         command.arg("-DTCH_OPS_LIBTORCH_HAS_CUDA");
     }
     for folder in toolkit.iter().flat_map(|t| &t.includes) {
@@ -67,19 +69,18 @@ fn search_through_link(out: &Path, name: &str, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn main() -> Result<()> {
+fn build() -> Result<()> {
     println!("cargo::rustc-check-cfg=cfg(cuda)");
     println!("cargo::rerun-if-changed=csrc");
     // Neither rustdoc nor clippy links, so they are spared the native build.
-    if setting("DOCS_RS").is_some() || setting("CLIPPY_ARGS").is_some() {
+    if cfg!(feature = "doc-only") || setting("DOCS_RS").is_some() || setting("CLIPPY_ARGS").is_some() {
         println!("cargo::rustc-cfg=cuda");
         return Ok(());
     }
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let torch_lib = env::var("DEP_TCH_LIBTORCH_LIB").context("torch-sys found no libtorch; set LIBTORCH")?;
-    let torch_lib = fs::canonicalize(&torch_lib).with_context(|| format!("no libtorch at {torch_lib}"))?;
-    let toolkit = match Toolkit::find(&torch_lib)? {
+    let torch = Libtorch::find()?;
+    let toolkit = match Toolkit::find(&torch.lib)? {
         Ok(toolkit) => Some(toolkit),
         Err(reason) => {
             println!("cargo::warning=building without CUDA kernels: {reason}");
@@ -99,13 +100,13 @@ fn main() -> Result<()> {
     }
     for source in sources(Path::new("csrc/bridge"), "cpp")? {
         if toolkit.is_some() || !source.starts_with("csrc/bridge/cuda") {
-            jobs.push(Job::new(bridge_compiler(&torch_lib, toolkit.as_ref()), &source, &out));
+            jobs.push(Job::new(bridge_compiler(&torch, toolkit.as_ref()), &source, &out));
         }
     }
     compile::run_stale(&jobs)?;
     cc::Build::new().cpp(true).objects(jobs.iter().map(|job| &job.object)).try_compile("tch_ops_native")?;
 
-    search_through_link(&out, "torch", &torch_lib)?;
+    search_through_link(&out, "torch", &torch.lib)?;
     if let Some(toolkit) = &toolkit {
         println!("cargo::rustc-cfg=cuda");
         search_through_link(&out, "cuda", &toolkit.runtime_folder)?;
@@ -113,4 +114,11 @@ fn main() -> Result<()> {
         println!("cargo::rustc-link-lib=c10_cuda");
     }
     Ok(())
+}
+
+fn main() {
+    // This fails the build as an exit code would, but without Cargo's dump of all that the script printed.
+    if let Err(error) = build() {
+        format!("{error:#}").lines().for_each(|line| println!("cargo::error={line}"));
+    }
 }

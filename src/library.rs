@@ -15,6 +15,7 @@ pub fn f_init() -> Result<()> {
     static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
     let register = || {
         ffi::tch_ops_keep_libtorch_cuda();
+        ffi::tch_ops_check_libtorch().check()?;
         // If another copy of this crate in the process came first, its operators serve.
         ops::ALL.iter().try_for_each(|definition| definition().register().map(drop))
     };

@@ -2,6 +2,8 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/version.h>
 
 #include "bridge/bridge.h"
 
@@ -26,6 +28,16 @@ void tch_ops_keep_libtorch_cuda() {
 #ifdef TCH_OPS_LIBTORCH_HAS_CUDA
   [[maybe_unused]] auto* volatile symbol = &at::cuda::warp_size;
 #endif
+}
+
+// The layout of libtorch's classes changes between releases, and the loader compares only names.
+Error tch_ops_check_libtorch() {
+  return guarded([] {
+    const uint64_t major = aoti_torch_abi_version() >> 56, minor = aoti_torch_abi_version() >> 48 & 0xff;
+    if (major == TORCH_VERSION_MAJOR && minor == TORCH_VERSION_MINOR) return;
+    throw std::runtime_error(c10::str("tch-ops was built for libtorch " TORCH_VERSION ", but ", major, ".",
+                                      minor, " is loaded; rebuild it, or load that libtorch"));
+  });
 }
 
 // Runs `work` once on each of up to `most` threads of the pool.

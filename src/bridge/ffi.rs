@@ -105,6 +105,7 @@ unsafe extern "C" {
     pub safe fn tch_ops_is_grad_enabled() -> bool;
 
     pub safe fn tch_ops_keep_libtorch_cuda();
+    pub safe fn tch_ops_check_libtorch() -> Status;
     pub fn tch_ops_on_threads(
         most: i64,
         work: extern "C" fn(*const c_void) -> Status,
