@@ -99,6 +99,17 @@ fn matmul(a: &'static [i64], b: &'static [i64], kind: Kind, allows_tf32: bool) -
     Case { flops: 2.0 * product(a) * columns as f64, allows_tf32, ..case }
 }
 
+/// A vision transformer's scores, whose rows are no multiple of 16 bytes.
+fn attention_scores(shape: [i64; 3]) -> Case {
+    let case = Case::new(
+        name("matmul", &shape, "transposed", BF16),
+        move |device| [shape; 2].map(|shape| randn(&shape, 1.0, BF16, device)).into(),
+        |t| tch_ops::matmul(&t[0], &t[1].mt()),
+        |t| t[0].matmul(&t[1].mt()),
+    );
+    Case { flops: 2.0 * product(&shape) * shape[1] as f64, ..case }
+}
+
 pub fn all() -> Vec<Case> {
     let layer = Convolution::new;
     vec![
@@ -118,5 +129,6 @@ pub fn all() -> Vec<Case> {
         matmul(&[4096, 4096], &[4096, 4096], F32, true),
         matmul(&[4096, 4096], &[4096, 4096], F32, false),
         matmul(&[256, 512, 64], &[256, 64, 512], BF16, false),
+        attention_scores([384, 197, 64]),
     ]
 }

@@ -7,7 +7,7 @@
 
 namespace tch_ops::gemm {
 
-// src/ops/product/hopper.rs fills it.
+// src/ops/product/hopper/matrix.rs fills it.
 struct Matrix {
   Boxes boxes;
   int32_t rows, is_transposed;

@@ -64,6 +64,11 @@ pub(crate) fn round_up(a: i64, b: i64) -> i64 {
     ceil_div(a, b) * b
 }
 
+/// For values that a plan has found to fit.
+pub(crate) fn small<const N: usize>(values: [i64; N]) -> [i32; N] {
+    values.map(|value| value as i32)
+}
+
 /// Lets a kernel divide by a multiplication: `Divisor` of `csrc/common/index.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]

@@ -4,6 +4,7 @@ use tch::Tensor;
 
 use super::check::{self, widened};
 use super::map::job::broadcast;
+use super::map::launch::{broadcast_strides, merged_axes};
 use super::primitives::arithmetic::sum_to;
 use super::product::{Digit, Finish, Index, Machine, Operand, Output, Product};
 use super::{Builtin, panicking};
@@ -43,23 +44,10 @@ fn as_matrices(a: &Tensor, b: &Tensor, y: &Tensor) -> Result<[Tensor; 3]> {
 
 /// The batch axes of `a`, `b` and `y`, fastest first, merged where all three allow it.
 fn batch_axes(tensors: &[Tensor; 3]) -> Vec<(i64, [i64; 3])> {
-    let (sizes, strides) = (tensors.each_ref().map(Tensor::size), tensors.each_ref().map(Tensor::stride));
-    let mut axes: Vec<(i64, [i64; 3])> = vec![];
-    for (back, &size) in sizes[2].iter().rev().enumerate().skip(2).filter(|&(_, &size)| size > 1) {
-        let stride = |i: usize| {
-            sizes[i]
-                .len()
-                .checked_sub(back + 1)
-                .filter(|&axis| sizes[i][axis] > 1)
-                .map_or(0, |axis| strides[i][axis])
-        };
-        let own = [0, 1, 2].map(stride);
-        match axes.last_mut() {
-            Some((count, last)) if last.map(|stride| stride * *count) == own => *count *= size,
-            _ => axes.push((size, own)),
-        }
-    }
-    axes
+    let (sizes, rank) = (tensors[2].size(), tensors[2].dim());
+    let strides = tensors.each_ref().map(|tensor| broadcast_strides(tensor, rank));
+    let axes = merged_axes(&sizes[..rank - 2], &vec![false; rank], &strides, 2);
+    axes.iter().map(|axis| (axis.size, [0, 1, 2].map(|i| axis.strides[i]))).collect()
 }
 
 /// The last two axes.

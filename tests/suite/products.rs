@@ -20,6 +20,7 @@ use crate::support::{
 #[case::matmul_many_tiles(cases::matmul(&[2056, 16], &[16, 2312]))]
 #[case::matmul_linear(cases::matmul(&[3, 2, 40, 72], &[72, 136]))]
 #[case::matmul_batches(cases::matmul(&[3, 1, 72, 64], &[1, 2, 64, 80]))]
+#[case::matmul_attention(cases::matmul(&[6, 197, 64], &[6, 64, 197]))]
 #[case::matmul_rank_6(cases::matmul(&[2, 1, 2, 1, 24, 16], &[3, 1, 2, 16, 24]))]
 #[case::matmul_many_small(cases::matmul(&[100_000, 8, 8], &[100_000, 8, 8]))]
 #[case::matmul_dot(cases::matmul(&[70_001], &[70_001]))]

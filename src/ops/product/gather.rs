@@ -9,7 +9,7 @@ use super::index::RawIndex;
 use super::parts::RawOutput;
 use super::{Image, Index, Machine, Operand, Parts, Product, Shifts};
 use crate::Result;
-use crate::cuda::launch::{PROCESSORS, ceil_div, kernel, round_up};
+use crate::cuda::launch::{PROCESSORS, ceil_div, kernel, round_up, small};
 
 const TILE: i64 = 128;
 
@@ -74,7 +74,6 @@ impl RawOperand {
         };
         let Shifts { distances, border } =
             shifts.unwrap_or(Shifts { distances: ptr::null(), border: [0; 2] });
-        let small = |pair: [i64; 2]| pair.map(|value| value as i32);
         Self {
             data,
             indices: [rows.raw(bytes), depth.raw(bytes)],
@@ -100,7 +99,7 @@ impl RawOperand {
 pub unsafe fn run(product: &Product, machine: &Machine) -> Result<()> {
     let (rows, columns, depth) = (product.a.rows.count(), product.b.rows.count(), product.a.depth.count());
     let (results, batches) = (rows * columns, product.batch[0] * product.batch[1]);
-    let has_tiles = machine.kind != Kind::Double && results > 16.max(4096 / depth);
+    let has_tiles = machine.kind != Kind::Double && results > 16 && !product.is_tiny();
     let parts = if has_tiles {
         (2 * PROCESSORS / (ceil_div(rows, TILE) * ceil_div(columns, TILE) * batches)).min(depth / 256)
     } else {

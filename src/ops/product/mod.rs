@@ -132,8 +132,7 @@ impl Product {
         let mut plans = vec![];
         if has_hopper_kernel(machine)? {
             plans.extend(plan(self));
-            // The copy engine has no axis left for the groups of a convolution, but wide ones can take turns.
-            if plans.is_empty() && self.batch[0] > 1 && self.a.rows.count().min(self.b.rows.count()) >= 64 {
+            if plans.is_empty() && self.may_take_turns() {
                 let each = (0..self.batch[0]).map(|index| plan(&self.one_of_batch(index, machine)));
                 plans = each.collect::<Option<_>>().unwrap_or_default();
             }
@@ -146,6 +145,19 @@ impl Product {
                 plans.iter().try_for_each(|plan| plan.run(machine))
             }
         }
+    }
+
+    /// The copy engine has no axis left for the groups of a convolution, and partial sums have none for a batch.
+    /// Launches for each product pay if there are few, or if each takes longer than its launches.
+    fn may_take_turns(&self) -> bool {
+        let (rows, columns) = (self.a.rows.count(), self.b.rows.count());
+        let is_long = (rows * columns).saturating_mul(self.a.depth.count()) >= 1 << 28;
+        self.batch[0] > 1 && rows.min(columns) >= 64 && (self.batch[0] <= 4 || is_long)
+    }
+
+    /// Whether tiles would take longer to set up than a thread for each sum takes.
+    fn is_tiny(&self) -> bool {
+        self.a.rows.count() * self.b.rows.count() <= 4096 / self.a.depth.count()
     }
 
     fn one_of_batch(&self, index: i64, machine: &Machine) -> Self {

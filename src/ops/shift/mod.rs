@@ -72,7 +72,6 @@ impl<'a> Moves<'a> {
     /// `target` is dense in the layout of `x`, which is not empty.
     fn on_cuda(&self, x: &Tensor, target: &Tensor, is_adjoint: bool) -> Result<()> {
         let (layout, (batch, channels, height, width)) = (Layout::of(x)?, x.size4()?);
-        require!(channels <= 1 << 30, "x", "at most 2^30 channels", channels);
         let [down, across] = Window::default().axes("x", &[height, width], [1; 2])?;
         let (source, distances) = (layout.arranged(x)?, self.distances()?);
         let params = ShiftParams {
@@ -140,6 +139,7 @@ impl<const IS_ADJOINT: bool> Shift<IS_ADJOINT> {
     fn plan(args: &Args) -> Result<(&Tensor, Moves<'_>)> {
         let x = args.tensor("x")?;
         let sizes = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?.1;
+        require!(sizes[1].is_below((1 << 30) + 1)?, "x", "at most 2^30 channels", &sizes[1]);
         Ok((x, Moves::of(args, &sizes[1])?))
     }
 }

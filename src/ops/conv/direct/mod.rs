@@ -8,14 +8,14 @@ use std::ffi::c_void;
 
 use patch::{
     Division, Image, Job, Patch, Purpose, RESIDENT_BLOCKS, Reading, Tile, Tiling, WARPS, chunk_counts,
-    powers_up_to, remembered, share, small,
+    powers_up_to, remembered, share,
 };
 use tch::{Kind, Tensor};
 pub use weights::WeightPass;
 
 use super::dense::Convolution;
 use crate::Result;
-use crate::cuda::launch::{address, ceil_div, kernel};
+use crate::cuda::launch::{address, ceil_div, kernel, small};
 use crate::ops::layout::Layout;
 
 const WARP_PIXELS: i64 = 64;

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 
 use tch::Tensor;
 
-use crate::cuda::launch::{Divisor, PROCESSORS, ceil_div, round_up};
+use crate::cuda::launch::{Divisor, PROCESSORS, ceil_div, round_up, small};
 use crate::ops::conv::dense::Convolution;
 use crate::ops::layout::Layout;
 use crate::ops::window::Axis;
@@ -21,10 +21,6 @@ pub const RESIDENT_BLOCKS: i64 = 2 * PROCESSORS;
 
 /// Samples, rows and columns.
 pub type Tile = [i64; 3];
-
-pub fn small<const N: usize>(values: [i64; N]) -> [i32; N] {
-    values.map(|value| value as i32)
-}
 
 #[derive(PartialEq, Eq, Hash)]
 pub enum Purpose {

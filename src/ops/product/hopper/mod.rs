@@ -88,8 +88,8 @@ impl Plan {
         let (product, bytes) = (with_even_rows(product), machine.element_bytes());
         let Product { a, b, batch, finish, .. } = product;
         let is_batched = batch != [1; 2];
-        let is_tiny = a.rows.count() * b.rows.count() <= 4096 / a.depth.count();
-        if is_tiny
+
+        if product.is_tiny()
             || product.shifts.is_some()
             || is_batched && (a.image.is_some() || finish.bias_strides[2] != 0)
         {
