@@ -15,7 +15,7 @@ use clap::Parser;
 use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, grad};
 use tch_ops::cuda::{Stream, Tf32};
-use timing::{Ceilings, Measured, measure};
+use timing::{Ceilings, Measured, measure, relative_error};
 
 #[derive(Parser)]
 struct Options {
@@ -27,14 +27,6 @@ struct Options {
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
-}
-
-fn relative_error(ours: &[Tensor], theirs: &[Tensor]) -> f64 {
-    let error = |(a, b): (&Tensor, &Tensor)| {
-        let (a, b) = (a.detach().to_kind(Kind::Float), b.detach().to_kind(Kind::Float));
-        (a - &b).norm().double_value(&[]) / b.norm().double_value(&[]).max(1e-20)
-    };
-    ours.iter().zip(theirs).map(error).max_by(f64::total_cmp).unwrap_or(0.0)
 }
 
 /// Prints the case's rows, and returns how many times faster it trains.

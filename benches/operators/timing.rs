@@ -1,4 +1,4 @@
-//! Clocks, and the hardware's limits.
+//! Measures time, memory and error, and the hardware's limits.
 
 use std::fmt;
 use std::time::Instant;
@@ -14,12 +14,22 @@ pub struct Measured<T> {
     pub results: T,
 }
 
+/// The largest distance between two sides' results, as a share of the norm.
+pub fn relative_error(ours: &[Tensor], theirs: &[Tensor]) -> f64 {
+    let error = |(a, b): (&Tensor, &Tensor)| {
+        let (a, b) = (a.detach().to_kind(Kind::Float), b.detach().to_kind(Kind::Float));
+        (a - &b).norm().double_value(&[]) / b.norm().double_value(&[]).max(1e-20)
+    };
+    ours.iter().zip(theirs).map(error).max_by(f64::total_cmp).unwrap_or(0.0)
+}
+
 fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
 }
 
-fn repeat(budget_seconds: f64, mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
+/// The median of 3 to 25 times.
+pub fn repeat(budget_seconds: f64, mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
     let mut times = vec![];
     while times.len() < 3 || (times.len() < 25 && times.iter().sum::<f64>() < budget_seconds) {
         times.push(time()?);

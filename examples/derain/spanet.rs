@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 use tch::nn::Path;
-use tch_ops::nn::{self, Conv2d, Conv2dConfig, SpatialIrnn};
+use tch_ops::nn::{self, Conv2d, Conv2dConfig, SpatialIrnn, SpatialIrnnConfig};
 use tch_ops::{Result, Window};
 
 const WIDTH: i64 = 32;
@@ -33,7 +33,7 @@ impl Attention {
     fn new(path: Path) -> Result<Self> {
         let round = |irnn: &str, mix: &str, relu| -> Result<_> {
             Ok((
-                nn::f_spatial_irnn(&path / irnn, WIDTH, Default::default())?,
+                nn::f_spatial_irnn(&path / irnn, WIDTH, SpatialIrnnConfig { alpha: 0.2 })?,
                 conv(&path / mix, [4 * WIDTH, WIDTH], 3, 1, relu)?,
             ))
         };

@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 
-torch.ops.load_library(os.environ.get("TCH_OPS_LIBRARY", "target/release/libtch_ops.so"))
+LIBRARY = os.environ.get("TCH_OPS_LIBRARY", "target/release/libtch_ops.so")
+torch.ops.load_library(LIBRARY)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -42,10 +42,11 @@ CASES = {
     "batch_norm": lambda n, t: (ops.batch_norm.default, (t(n, 3, 4, 5), t(3), t(3), 1e-3, 1, None, True)),
     "batch_norm_eval": lambda n, t: (ops.batch_norm_eval.default, (t(n, 3, 4), t(3), None, t(3), leaf(t(3).exp()))),
 }
+# Likewise, and then the tensor to write into.
 OUT_CASES = {
-    "msd_conv": lambda t: (ops.msd_conv.out, (t(2, 3, 5, 8), t(2, 3, 3, 3), None, 2), t(2, 2, 5, 8)),
-    "im2col": lambda t: (ops.im2col.out, (t(2, 4, 4), [3, 3]), t(2, 3, 3, 2, 2)),
-    "col2im": lambda t: (ops.col2im.out, (t(2, 3, 3, 2, 2),), t(2, 4, 4)),
+    "msd_conv": lambda n, t: (ops.msd_conv.out, (t(n, 3, 5, 8), t(2, 3, 3, 3), None, 2), t(n, 2, 5, 8)),
+    "im2col": lambda n, t: (ops.im2col.out, (t(n, 2, 4, 4), [3, 3]), t(n, 2, 3, 3, 2, 2)),
+    "col2im": lambda n, t: (ops.col2im.out, (t(n, 2, 3, 3, 2, 2),), t(n, 2, 4, 4)),
 }
 
 
@@ -61,6 +62,10 @@ def make(name, batch, device):
     return CASES[name](batch, lambda *shape: torch.randn(shape, device=device, requires_grad=True))
 
 
+def make_out(name, batch, device):
+    return OUT_CASES[name](batch, lambda *shape: torch.randn(shape, device=device))
+
+
 def tensors(arguments):
     return [value for value in tree_leaves(arguments) if torch.is_tensor(value)]
 
@@ -69,6 +74,13 @@ def with_gradients(function, arguments):
     y = tree_leaves(function(*arguments))[0]
     leaves = [tensor for tensor in tensors(arguments) if tensor.requires_grad]
     return y, torch.autograd.grad(y, leaves, torch.ones_like(y).cumsum(-1), allow_unused=True)
+
+
+def scripted(operator, count, *keywords):
+    given = [a for i, a in enumerate(operator._schema.arguments) if i < count or a.name in keywords]
+    typed = ", ".join(f"{a.name}: {a.type.annotation_str}" for a in given)
+    passed = ", ".join(f"{a.name}={a.name}" for a in given)
+    return torch.jit.CompilationUnit(f"def call({typed}):\n  return torch.ops.{operator.overloadpacket}({passed})\n").call
 
 
 class OnFirst(torch.nn.Module):
@@ -88,7 +100,7 @@ class OnFirst(torch.nn.Module):
 def test_every_public_operator_has_a_case():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tch_ops::")}
     covered = {make(name, 2, "cpu")[0].name() for name in CASES}
-    covered |= {case(lambda *shape: torch.empty(shape))[0].name() for case in OUT_CASES.values()}
+    covered |= {make_out(name, 2, "cpu")[0].name() for name in OUT_CASES}
     assert {name for name in names if "::_" not in name} == covered
 
 
@@ -99,19 +111,17 @@ def test_opcheck(name, device):
 
 @pytest.mark.parametrize("name", OUT_CASES)
 def test_opcheck_of_out_overloads(name, device):
-    operator, arguments, out = OUT_CASES[name](lambda *shape: torch.randn(shape, device=device))
+    operator, arguments, out = make_out(name, 2, device)
     assert set(torch.library.opcheck(operator, arguments, {"out": out}).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_torchscript_calls_it_at_any_batch_size(name, device):
     operator, arguments = make(name, 2, device)
-    given = operator._schema.arguments[: len(arguments)]
-    typed, names = (", ".join(f"{a.name}: {a.type.annotation_str}" for a in given), ", ".join(a.name for a in given))
-    script = torch.jit.CompilationUnit(f"def call({typed}):\n  return torch.ops.{operator.overloadpacket}({names})\n")
+    call = scripted(operator, len(arguments))
     for batch in (2, 7, 3):
         arguments = make(name, batch, device)[1]
-        torch.testing.assert_close(with_gradients(script.call, arguments), with_gradients(operator, arguments))
+        torch.testing.assert_close(with_gradients(call, arguments), with_gradients(operator, arguments))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -133,6 +143,27 @@ def test_compile_serves_twelve_batch_sizes_with_two_graphs(name, device):
         arguments = make(name, batch, device)[1]
         torch.testing.assert_close(with_gradients(compiled, arguments), with_gradients(operator, arguments))
     assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("name", OUT_CASES)
+def test_out_overloads_are_scripted_exported_and_compiled(name, device):
+    operator, (x, *rest), out = make_out(name, 4, device)
+
+    class Into(torch.nn.Module):
+        def forward(self, x, out):
+            operator(x, *rest, out=out)
+
+    script, batch = scripted(operator, 1 + len(rest), "out"), {0: torch.export.Dim("batch", min=2)}
+    forms = [
+        lambda x, out: script(x, *rest, out),
+        torch.export.export(Into(), (x, out), dynamic_shapes=(batch, batch)).module(),
+        torch.compile(Into(), fullgraph=True, backend="aot_eager"),
+    ]
+    for batch in range(2, 14):
+        for form in forms:
+            _, (x, *_), out = make_out(name, batch, device)
+            form(x, out)
+            assert torch.equal(out, operator.overloadpacket.default(x, *rest))
 
 
 def test_forward_mode_is_an_error(device):

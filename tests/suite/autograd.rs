@@ -8,7 +8,9 @@ use tch::{CModule, Device, Kind, Tensor};
 use tch_ops::autograd::{Context, Function, Retain, Tolerance, backward, grad, gradcheck, gradgradcheck};
 use tch_ops::{Error, Result};
 
-use crate::support::{CPU, CUDA, assert_close, assert_error, in_own_process, leaf, needs, random, values};
+use crate::support::{
+    CPU, CUDA, assert_close, assert_error, in_own_process, leaf, needs, random, resident_bytes, values,
+};
 
 type Gradients = Result<Vec<Option<Tensor>>>;
 
@@ -296,11 +298,6 @@ fn eight_threads_at_once_get_right_results(#[values(CPU, CUDA)] device: Device) 
         }
     };
     std::thread::scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || work(seed)))));
-}
-
-fn resident_bytes() -> i64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<i64>().unwrap() * 1024
 }
 
 #[rstest]

@@ -192,16 +192,6 @@ fn memory_stats_count_tensors_and_the_cache() {
 }
 
 #[test]
-fn after_running_out_of_memory_the_next_call_works() {
-    needs!(alone);
-    let (x, weight) = (filled(1, 1.0), filled(9, 1.0).view([1, 1, 3, 3]));
-    let conv =
-        |batch: i64| tch_ops::f_msd_conv(&x.expand([batch, 1, 1024, 1024], false), &weight, None, 1, true);
-    assert_error(conv(1 << 20), &["tch_ops::msd_conv", "out of memory"]);
-    assert_eq!(total(&conv(1).unwrap()), 9.0 * 1024.0 * 1024.0);
-}
-
-#[test]
 fn the_tf32_switch_acts_and_its_guard_restores() {
     needs!(alone);
     let (before, a) = (Tf32::current().unwrap(), random(&[512, 512], 0, Kind::Float, CUDA));

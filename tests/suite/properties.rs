@@ -7,14 +7,19 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rstest::rstest;
 use tch::{Device, Kind, Tensor};
 use tch_ops::Window;
+use tch_ops::cuda::Tf32;
 
-use crate::cases::{self, Case};
+use crate::cases::{self, Case, Results};
 use crate::generic::{LAYOUTS, arranged};
 use crate::reference;
-use crate::support::{CPU, CUDA, KINDS, needs};
+use crate::support::{CPU, CUDA, KINDS, needs, random};
+
+fn setting(name: &str, default: u32) -> u32 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
 
 pub fn runner(cases: u32) -> TestRunner {
-    let rng_seed = RngSeed::Fixed(1);
+    let rng_seed = RngSeed::Fixed(setting("TCH_OPS_SEED", 1).into());
     TestRunner::new(Config {
         cases,
         rng_seed,
@@ -24,15 +29,62 @@ pub fn runner(cases: u32) -> TestRunner {
     })
 }
 
-/// `TCH_OPS_CASES` sets how many cases each property tries.
-fn check<S: Strategy>(device: Device, shapes: S, case: impl Fn(S::Value) -> Case) {
-    let cases = std::env::var("TCH_OPS_CASES").map_or(48, |count| count.parse().unwrap());
-    let property = |(shape, kind, layout): (S::Value, Kind, usize)| {
-        let (case, (name, layout)) = (case(shape), LAYOUTS[layout]);
-        case.check(name, &arranged(&case.tensors(kind, device, 0), layout));
+/// An error counts as a share of a result's largest value. A result of few values can be all cancellation, so
+/// this takes the one of three draws whose reference results are the largest.
+fn well_scaled_draw(results: impl Fn(u64) -> Results) -> u64 {
+    let size = |results: &Results| -> f64 {
+        results.named().map(|(_, result)| result.abs().max().double_value(&[]).max(1e-30).ln()).sum()
+    };
+    let first = results(0);
+    if first.named().all(|(_, result)| result.numel() > 64) {
+        return 0;
+    }
+    let sizes = [size(&first), size(&results(1)), size(&results(2))];
+    (0..).zip(sizes).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0
+}
+
+/// `TCH_OPS_CASES` sets how many cases each property tries. The inputs and the incoming gradient each get a layout.
+/// For TF32 their values are those of bf16, which it holds exactly.
+fn check_in<S: Strategy>(device: Device, is_tf32: bool, shapes: S, case: impl Fn(S::Value) -> Case) {
+    let property = |(shape, kind, layouts): (S::Value, Kind, [usize; 2])| {
+        let (case, [(name, layout), (_, gradient_layout)]) =
+            (case(shape), layouts.map(|index| LAYOUTS[index]));
+        let round = |tensor: &Tensor| {
+            tensor.detach().to_kind(if is_tf32 { Kind::BFloat16 } else { kind }).to_kind(kind)
+        };
+        let inputs = |device, draw| {
+            arranged(&case.tensors(kind, device, draw).iter().map(round).collect::<Vec<_>>(), layout)
+        };
+        let incoming = |draw: u64, output: &Tensor| {
+            gradient_layout(&round(&random(&output.size(), 1000 + draw, kind, output.device())))
+        };
+        let draw = well_scaled_draw(|draw| {
+            case.expected(&inputs(CPU, draw), None, |_, output| incoming(draw, output))
+        });
+        case.check_with(name, &inputs(device, draw), |_, output| incoming(draw, output));
         Ok(())
     };
-    runner(cases).run(&(shapes, select(&KINDS[..]), 0..LAYOUTS.len()), property).unwrap();
+    let kinds = select(if is_tf32 { &KINDS[..1] } else { &KINDS });
+    runner(setting("TCH_OPS_CASES", 48))
+        .run(&(shapes, kinds, [0..LAYOUTS.len(), 0..LAYOUTS.len()]), property)
+        .unwrap();
+}
+
+fn check<S: Strategy>(device: Device, shapes: S, case: impl Fn(S::Value) -> Case) {
+    needs!(device);
+    check_in(device, false, shapes, case);
+}
+
+/// Stands beside the two devices, for the operators that may use it.
+const TF32: Option<Device> = None;
+
+fn check_product<S: Strategy>(device: Option<Device>, shapes: S, case: impl Fn(S::Value) -> Case) {
+    let Some(device) = device else {
+        needs!(alone);
+        let _tf32 = Tf32::ON.enter().unwrap();
+        return check_in(CUDA, true, shapes, case);
+    };
+    check(device, shapes, case);
 }
 
 /// Sides that are multiples of the vector widths, and sides that are not.
@@ -46,7 +98,6 @@ fn image_or_volume() -> impl Strategy<Value = Vec<i64>> {
 
 #[rstest]
 fn msd_conv(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     let shapes = (1..3i64, 1..20i64, image_or_volume(), 1..10i64, 0..20i64, any::<[bool; 2]>());
     check(device, shapes, |(batch, channels, sides, outputs, dilation, [bias, relu])| {
         let dilation = 1 + dilation % sides.iter().min().unwrap();
@@ -56,7 +107,6 @@ fn msd_conv(#[values(CPU, CUDA)] device: Device) {
 
 #[rstest]
 fn msd_block(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     let shapes = (1..3i64, 1..12i64, image_or_volume(), vec((1..3i64, 0..17i64), 1..14));
     check(device, shapes, |(batch, channels, sides, layers)| {
         let smallest = sides.iter().min().unwrap();
@@ -81,13 +131,11 @@ fn windows(most_kernel: i64, most_side: i64) -> impl Strategy<Value = ([i64; 2],
 
 #[rstest]
 fn ncrelu(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     check(device, vec(side(16), 2..5), |shape| cases::ncrelu(&shape));
 }
 
 #[rstest]
 fn im2col_and_col2im(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     check(
         device,
         (vec(1..5i64, 1..3), windows(6, 40), any::<bool>()),
@@ -106,7 +154,6 @@ fn im2col_and_col2im(#[values(CPU, CUDA)] device: Device) {
 
 #[rstest]
 fn irnn(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     check(device, [(1..4i64).boxed(), (1..4i64).boxed(), side(100).boxed(), side(150).boxed()], |shape| {
         cases::irnn(&shape)
     });
@@ -114,7 +161,6 @@ fn irnn(#[values(CPU, CUDA)] device: Device) {
 
 #[rstest]
 fn batch_norm(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     let features = proptest::sample::subsequence(vec!["eval", "affine", "residual", "relu"], 0..=4);
     check(
         device,
@@ -129,7 +175,6 @@ fn batch_norm(#[values(CPU, CUDA)] device: Device) {
 
 #[rstest]
 fn depthwise(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     let tuned = select(vec![
         ([3, 3], [1, 1]),
         ([3, 3], [2, 2]),
@@ -157,8 +202,7 @@ fn depthwise(#[values(CPU, CUDA)] device: Device) {
 }
 
 #[rstest]
-fn conv2d(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn conv2d(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
     let each = || prop_oneof![3 => 1..10i64, 2 => (1..10i64).prop_map(|n| n * 8)];
     let shapes = (
         1..4i64,
@@ -168,7 +212,7 @@ fn conv2d(#[values(CPU, CUDA)] device: Device) {
         windows(4, 20),
         select(&["", "bias", "bias relu"][..]),
     );
-    check(device, shapes, |(batch, groups, channels, filters, (kernel, window, sides), features)| {
+    check_product(device, shapes, |(batch, groups, channels, filters, (kernel, window, sides), features)| {
         cases::conv2d(
             &[batch, groups * channels, sides[0], sides[1]],
             groups * filters,
@@ -181,8 +225,7 @@ fn conv2d(#[values(CPU, CUDA)] device: Device) {
 }
 
 #[rstest]
-fn shift_and_its_convolution(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn shift_and_its_convolution(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
     let stride = prop_oneof![2 => Just([1i64; 2]), 1 => [1..4i64, 1..4i64]];
     let border = proptest::option::weighted(0.3, [0..3i64, 0..3i64]);
     let shapes = (
@@ -192,7 +235,7 @@ fn shift_and_its_convolution(#[values(CPU, CUDA)] device: Device) {
         stride,
         border,
     );
-    check(device, shapes, |(shape, filters, reach, stride, border)| {
+    check_product(device, shapes, |(shape, filters, reach, stride, border)| {
         let shape = <[i64; 4]>::from(shape);
         filters.map_or_else(
             || cases::shift(&shape, reach, border),
@@ -202,9 +245,8 @@ fn shift_and_its_convolution(#[values(CPU, CUDA)] device: Device) {
 }
 
 #[rstest]
-fn matmul(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
-    check(
+fn matmul(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
+    check_product(
         device,
         (vec((1..4i64, 0..4u8), 0..3), [side(300), side(200), side(300)]),
         |(batch, [rows, depth, columns])| {
@@ -229,37 +271,59 @@ fn flagged(axes: &[(i64, [bool; 3])], flag: usize) -> Vec<i64> {
     (0..).zip(axes).filter_map(|(axis, (_, flags))| flags[flag].then_some(axis)).collect()
 }
 
+fn sizes(axes: &[(i64, [bool; 3])]) -> Vec<i64> {
+    axes.iter().map(|axis| axis.0).collect()
+}
+
+/// With size 1 along some axes.
+fn broadcasting(axes: &[(i64, [bool; 3])], flag: usize) -> Vec<i64> {
+    axes.iter().map(|(size, flags)| if flags[flag] && flags[2] { 1 } else { *size }).collect()
+}
+
+#[rstest]
+fn functions(#[values(CPU, CUDA)] device: Device) {
+    check(device, (flagged_axes(), select(&["relu", "log", "exp", "reshape"][..])), |(axes, operator)| {
+        match operator {
+            "reshape" => cases::reshape(&sizes(&axes), &sizes(&axes).into_iter().rev().collect::<Vec<_>>()),
+            _ => cases::elementwise(operator, &[&sizes(&axes)]),
+        }
+    });
+}
+
 #[rstest]
 fn broadcasts(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     check(device, (flagged_axes(), select(&["add", "sub", "mul", "pow"][..])), |(axes, operator)| {
-        let [a, b] = [0, 1].map(|i| {
-            axes.iter().map(|(size, flags)| if flags[i] && flags[2] { 1 } else { *size }).collect::<Vec<_>>()
-        });
+        let [a, b] = [0, 1].map(|flag| broadcasting(&axes, flag));
         cases::elementwise(operator, &[&a, &b[flagged(&axes, 2).len() / 4..]])
     });
 }
 
 #[rstest]
+fn expressions(#[values(CPU, CUDA)] device: Device) {
+    let reduction = proptest::option::of(select(&["sum", "mean", "max", "min"][..]));
+    check(device, (flagged_axes(), reduction), |(axes, reduction)| {
+        let shapes = [&sizes(&axes)[..], &broadcasting(&axes, 0), &broadcasting(&axes, 1)];
+        match reduction {
+            None => cases::map(shapes),
+            Some(extreme @ ("max" | "min")) => {
+                cases::reduced_distance([shapes[0], shapes[1]], extreme, &flagged(&axes, 0))
+            }
+            Some(total) => cases::map_reduce(shapes, total, &flagged(&axes, 0)),
+        }
+    });
+}
+
+#[rstest]
 fn reductions(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     check(
         device,
         (flagged_axes(), select(&["sum", "amax"][..]), any::<bool>()),
-        |(axes, operator, keepdim)| {
-            cases::reduction(
-                operator,
-                &axes.iter().map(|axis| axis.0).collect::<Vec<_>>(),
-                &flagged(&axes, 0),
-                keepdim,
-            )
-        },
+        |(axes, operator, keepdim)| cases::reduction(operator, &sizes(&axes), &flagged(&axes, 0), keepdim),
     );
 }
 
 #[rstest]
 fn permute_and_slice(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
     check(device, (flagged_axes(), any::<bool>()), |(axes, permutes)| {
         let (shape, mut order): (Vec<_>, Vec<_>) = axes.iter().map(|axis| axis.0).zip(0..).unzip();
         order.sort_by_key(|&axis: &i64| axes[axis as usize].1);

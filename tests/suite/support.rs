@@ -125,12 +125,14 @@ pub fn assert_within(what: &str, got: &Tensor, expected: &Tensor, tolerance: f64
     if expected.numel() == 0 {
         return;
     }
+    // Below 6e-5 the values of f16 are evenly spaced, so there its rounding no longer shrinks.
+    let least_scale = if got.kind() == Kind::Half { 2f64.powi(-14) } else { 0.0 };
     let (got, expected) = (as_f64(got), as_f64(expected));
     let errors = (&got - &expected).abs().nan_to_num(f64::INFINITY, f64::INFINITY, None).reshape(-1);
     let (worst, scale) = (errors.argmax(0, false).int64_value(&[]), expected.abs().max().double_value(&[]));
     let at = |tensor: &Tensor| tensor.reshape(-1).double_value(&[worst]);
     assert!(
-        at(&errors) <= tolerance * scale,
+        at(&errors) <= tolerance * scale.max(least_scale),
         "{what}: element {worst} of {:?} is {}, expected {} (largest {scale}, tolerance {tolerance})",
         got.size(),
         at(&got),
@@ -154,4 +156,9 @@ pub fn assert_error<T, E: std::fmt::Display>(result: Result<T, E>, parts: &[&str
 pub fn keep_gpu_busy() {
     let x = Tensor::ones([1 << 25], (Kind::Float, CUDA));
     (0..100).for_each(|_| drop(x.sin()));
+}
+
+pub fn resident_bytes() -> i64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<i64>().unwrap() * 1024
 }

@@ -4,7 +4,7 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::Result;
 use tch_ops::autograd::{Retain, grad};
 
-use crate::support::{as_f64, assert_close, assert_within, leaf, normal, random, tolerance};
+use crate::support::{CPU, as_f64, assert_close, assert_within, leaf, normal, random, tolerance};
 
 /// A floating input. All of them can take a gradient.
 #[derive(Clone)]
@@ -109,7 +109,23 @@ impl Case {
         Results::of((self.call)(inputs).unwrap(), inputs, random_gradient)
     }
 
-    /// Compares values and gradients with the reference, which gets the same numbers in f64.
+    /// The reference's results, from the same numbers in f64.
+    pub fn expected(
+        &self,
+        inputs: &[Tensor],
+        stored: Option<&Tensor>,
+        incoming: impl Fn(usize, &Tensor) -> Tensor,
+    ) -> Results {
+        let exact: Vec<_> = inputs
+            .iter()
+            .map(|input| as_f64(input).contiguous().set_requires_grad(input.requires_grad()))
+            .collect();
+        Results::of((self.reference)(&exact, stored), &exact, |index, output| {
+            as_f64(&incoming(index, output))
+        })
+    }
+
+    /// Compares values and gradients with the reference.
     #[track_caller]
     pub fn check_with(
         &self,
@@ -118,13 +134,10 @@ impl Case {
         incoming: impl Fn(usize, &Tensor) -> Tensor,
     ) -> Results {
         let got = Results::of((self.call)(inputs).unwrap(), inputs, &incoming);
-        let exact: Vec<_> = inputs
-            .iter()
-            .map(|input| as_f64(input).contiguous().set_requires_grad(input.requires_grad()))
-            .collect();
-        let stored = (got.outputs[0].kind().elt_size_in_bytes() == 2).then(|| as_f64(&got.outputs[0]));
-        let outputs = (self.reference)(&exact, stored.as_ref());
-        let expected = Results::of(outputs, &exact, |index, _| as_f64(&incoming(index, &got.outputs[index])));
+        let stored =
+            (got.outputs[0].kind().elt_size_in_bytes() == 2).then(|| got.outputs[0].detach().to(CPU));
+        let expected =
+            self.expected(inputs, stored.as_ref(), |index, _| incoming(index, &got.outputs[index]));
         assert_eq!(got.named().count(), expected.named().count());
         for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
             let what = format!("{}, {what}, {:?}, {name}", self.operator, got.kind());

@@ -53,12 +53,13 @@ pub fn permute(shape: &[i64], order: &[i64]) -> Case {
     )
 }
 
-pub fn reshape(shape: &[i64], wanted: &'static [i64]) -> Case {
+pub fn reshape(shape: &[i64], wanted: &[i64]) -> Case {
+    let (wanted, same) = (wanted.to_vec(), wanted.to_vec());
     Case::new(
         "reshape",
         vec![data(shape)],
-        |t| tch_ops::f_reshape(&t[0], wanted),
-        move |t, _| t[0].reshape(wanted),
+        move |t| tch_ops::f_reshape(&t[0], &wanted),
+        move |t, _| t[0].reshape(&same[..]),
     )
 }
 
@@ -87,21 +88,35 @@ pub fn map(shapes: [&[i64]; 3]) -> Case {
     Case::new("map", inputs(&shapes, false), |t| tch_ops::f_map(GATED, t), |t, _| gated(t))
 }
 
-pub fn map_reduce(shapes: [&[i64]; 3], reduction: &'static str, dims: &'static [i64]) -> Case {
+fn reduced(
+    expression: &'static str,
+    formula: fn(&[Tensor]) -> Tensor,
+    inputs: Vec<Input>,
+    reduction: &'static str,
+    dims: &[i64],
+) -> Case {
+    let (dims, same) = (dims.to_vec(), dims.to_vec());
     let reference = move |t: &[Tensor], stored: Option<&Tensor>| {
-        let values = gated(t);
+        let values = formula(t);
         // Ties are those of the values as the type stores them, which in half precision are many.
-        let rounded = stored.filter(|_| matches!(reduction, "max" | "min")).map(|stored| {
-            let is_bf16 = stored.to_kind(tch::Kind::BFloat16).to_kind(stored.kind()).equal(stored);
-            (values.to_kind(if is_bf16 { tch::Kind::BFloat16 } else { tch::Kind::Half }) - &values).detach()
-                + &values
-        });
-        reference::reduce(&rounded.unwrap_or(values), reduction, dims, false)
+        let rounded = stored
+            .filter(|_| matches!(reduction, "max" | "min"))
+            .map(|stored| (values.to_kind(stored.kind()) - &values).detach() + &values);
+        reference::reduce(&rounded.unwrap_or(values), reduction, &same, false)
     };
     Case::new(
         "map_reduce",
-        inputs(&shapes, false),
-        move |t| tch_ops::f_map_reduce(GATED, t, reduction, dims, false),
+        inputs,
+        move |t| tch_ops::f_map_reduce(expression, t, reduction, &dims, false),
         reference,
     )
+}
+
+pub fn map_reduce(shapes: [&[i64]; 3], reduction: &'static str, dims: &[i64]) -> Case {
+    reduced(GATED, gated, inputs(&shapes, false), reduction, dims)
+}
+
+/// With one rounding, so that f64 finds the same ties on any data.
+pub fn reduced_distance(shapes: [&[i64]; 2], reduction: &'static str, dims: &[i64]) -> Case {
+    reduced("abs(a - b)", |t| (&t[0] - &t[1]).abs(), inputs(&shapes, false), reduction, dims)
 }

@@ -48,23 +48,23 @@ pub fn matmul(a: &[i64], b: &[i64]) -> Case {
 }
 
 /// Shifts of up to `reach`, made where `x` is, so that Meta, traces and graphs can all have them.
-fn shifts_for(x: &Tensor, reach: i64) -> Tensor {
+fn shifts_for(x: &Tensor, reach: i64) -> Result<Tensor> {
     if !x.defined() {
-        return Tensor::from(0);
+        return Ok(Tensor::from(0));
     }
-    let channel = x.detach().sum_dim_intlist(&[0, 2, 3][..], false, None).ones_like().cumsum(0, Kind::Int64);
+    let channel =
+        x.detach().f_sum_dim_intlist(&[0, 2, 3][..], false, None)?.f_fill_(1)?.f_cumsum(0, Kind::Int64)?;
     let places = 2 * reach + 1;
-    Tensor::stack(&[&channel, &((&channel / places as f64).floor().to_kind(Kind::Int64) + &channel * 2)], 1)
-        .remainder(places)
-        - reach
+    let across = channel.f_floor_divide_scalar(places)?.f_add(&channel.f_mul_scalar(2)?)?;
+    Ok(Tensor::f_stack(&[channel, across], 1)?.f_remainder(places)?.f_sub_scalar(reach)?)
 }
 
 pub fn shift(shape: &[i64], reach: i64, keep_border: Option<[i64; 2]>) -> Case {
     Case::new(
         "shift",
         vec![data(shape)],
-        move |t| tch_ops::f_shift(&t[0], &shifts_for(&t[0], reach), keep_border),
-        move |t, _| reference::shift(&t[0], &shifts_for(&t[0], reach), keep_border),
+        move |t| tch_ops::f_shift(&t[0], &shifts_for(&t[0], reach)?, keep_border),
+        move |t, _| reference::shift(&t[0], &shifts_for(&t[0], reach).unwrap(), keep_border),
     )
 }
 
@@ -85,12 +85,12 @@ pub fn shift_conv2d(
             &t[0],
             &t[1],
             Some(&t[2]),
-            &shifts_for(&t[0], reach),
+            &shifts_for(&t[0], reach)?,
             ShiftOptions { stride, keep_border },
         )
     };
     let case = Case::new("shift_conv2d", inputs, call, move |t, _| {
-        let shifted = reference::shift(&t[0], &shifts_for(&t[0], reach), keep_border);
+        let shifted = reference::shift(&t[0], &shifts_for(&t[0], reach).unwrap(), keep_border);
         reference::conv2d(
             &shifted,
             &t[1].unsqueeze(2).unsqueeze(3),

@@ -1,0 +1,98 @@
+//! Whole networks on our layers against the same on tch's.
+
+#[path = "../../benches/models/layers.rs"]
+mod layers;
+#[allow(dead_code, reason = "the benchmark's types and sizes are not used")]
+#[path = "../../benches/models/networks.rs"]
+mod networks;
+#[path = "../../examples/derain/spanet.rs"]
+mod spanet;
+
+use layers::{Conv, Layer, Library, chain};
+use rstest::rstest;
+use tch::nn::{ModuleT, Path, VarStore};
+use tch::{Device, Kind};
+
+use crate::generic::channels_last;
+use crate::support::{CPU, CUDA, as_f64, assert_within, needs, random, say_skipped};
+
+#[rstest]
+#[case::msd(0, [2, 1, 11, 12])]
+#[case::spanet(1, [2, 3, 6, 7])]
+#[case::replknet(2, [2, 384, 4, 5])]
+#[case::shift_resnet(3, [3, 3, 12, 16])]
+#[case::mobilenet(4, [3, 3, 40, 40])]
+#[case::convnext(5, [2, 3, 32, 40])]
+fn the_benchmarks_two_sides_agree(
+    #[case] index: usize,
+    #[case] shape: [i64; 4],
+    #[values(CPU, CUDA)] device: Device,
+) {
+    needs!(device);
+    let (network, mut stores) = (&networks::all()[index], [VarStore::new(device), VarStore::new(device)]);
+    let models = [(0, Library::Ours), (1, Library::Tch)]
+        .map(|(i, library)| (network.build)(library, stores[i].root()));
+    let [ours, theirs] = &mut stores;
+    theirs.copy(ours).unwrap();
+    stores.iter_mut().for_each(VarStore::double);
+
+    let x = random(&shape, 0, Kind::Double, device);
+    let x = if network.is_channels_last { channels_last(&x) } else { x };
+    let [got, expected] = models.map(|model| {
+        let y = model.forward_t(&x, true);
+        (&y * random(&y.size(), 1, Kind::Double, device)).sum(None).backward();
+        y
+    });
+    assert_within("output", &got, &expected, 1e-9);
+    // A bias in front of a batch norm has a gradient of rounding errors, so all are measured by the largest.
+    let [got, expected] = stores.each_ref().map(|store| {
+        let mut variables: Vec<_> =
+            store.variables().into_iter().filter(|(_, v)| v.requires_grad()).collect();
+        variables.sort_by(|a, b| a.0.cmp(&b.0));
+        tch::Tensor::cat(&variables.iter().map(|(_, v)| v.grad().reshape(-1)).collect::<Vec<_>>(), 0)
+    });
+    assert_within("gradients", &got, &expected, 1e-9);
+}
+
+/// On our convolution and batch norm, with torchvision's variable names.
+fn resnet18(path: Path) -> Layer {
+    let ours = Library::Ours;
+    let unit = |path: &Path, conv: Conv| {
+        ours.normalised(path / "bn1", conv.filters, ours.conv(path / "conv1", conv), None, true)
+    };
+    let block = |number: i64| {
+        let (path, filters) = (&path / format!("layer{}", number / 2 + 1) / (number % 2), 64 << (number / 2));
+        let stride = if number > 0 && number % 2 == 0 { 2 } else { 1 };
+        let shortcut = match stride {
+            1 => networks::identity(),
+            _ => ours.conv_norm(&path / "downsample", Conv::new(filters / 2, filters, 1, 2), false),
+        };
+        let first = unit(&path, Conv::new(filters / stride, filters, 3, stride));
+        let second = ours.conv(&path / "conv2", Conv::new(filters, filters, 3, 1));
+        ours.normalised(&path / "bn2", filters, chain([first, second]), Some(shortcut), true)
+    };
+    let stem = unit(&path, Conv::new(3, 64, 7, 2)).add_fn(|x| x.max_pool2d(3, 2, 1, 1, false));
+    chain([stem, chain((0..8).map(block)), networks::classifier(&path / "fc", 512, 1000)])
+}
+
+/// `TCH_OPS_RESNET18` names `model.safetensors` of `timm/resnet18.a1_in1k`. TF32 is off, as in all tests.
+#[rstest]
+fn the_published_resnet18_gives_tchs_logits(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    let Some(weights) = std::env::var_os("TCH_OPS_RESNET18") else {
+        return say_skipped("TCH_OPS_RESNET18 is not set");
+    };
+    let mut stores = [VarStore::new(device), VarStore::new(device)];
+    let (ours, theirs) = (resnet18(stores[0].root()), tch::vision::resnet::resnet18(&stores[1].root(), 1000));
+    stores.iter_mut().for_each(|store| store.load(&weights).unwrap());
+
+    let photograph = tch::vision::imagenet::load_image_and_resize224("examples/denoise/camera.png").unwrap();
+    let x = tch::Tensor::stack(&[photograph.to(device), random(&[3, 224, 224], 0, Kind::Float, device)], 0);
+    for x in [channels_last(&x), x] {
+        let (got, expected) = (as_f64(&ours.forward_t(&x, false)), as_f64(&theirs.forward_t(&x, false)));
+        let distance = (&got - &expected).abs().max().double_value(&[]);
+        println!("the logits differ by {distance:.1e}");
+        assert!(distance <= 1e-4, "the logits differ by {distance}");
+        assert_eq!(tch::vision::imagenet::top(&got.get(0), 1)[0].1, "tripod");
+    }
+}
