@@ -27,7 +27,10 @@ mod ops;
 pub use autocast::Autocast;
 pub use error::{Error, Result};
 pub use library::{f_init, init, load_library};
-pub use ops::batch_norm::{BatchNormOptions, batch_norm, batch_norm_eval, f_batch_norm, f_batch_norm_eval};
+pub use ops::batch_norm::{
+    BatchNormOptions, batch_norm, batch_norm_eval, batch_norm_eval_relu6, batch_norm_relu6, f_batch_norm,
+    f_batch_norm_eval, f_batch_norm_eval_relu6, f_batch_norm_relu6,
+};
 pub use ops::columns::{
     col2im, col2im_out, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im2col, im2col_out,
 };

@@ -90,6 +90,16 @@ impl Library {
         self.normalised(&path / 1, conv.filters, self.conv(&path / 0, conv), None, relu)
     }
 
+    /// A convolution, batch norm and ReLU6.
+    pub fn conv_norm_relu6(self, path: Path, conv: Conv) -> Layer {
+        if self == Self::Tch {
+            return self.conv_norm(path, conv, false).add_fn(Tensor::relu6);
+        }
+        let (body, norm) =
+            (self.conv(&path / 0, conv), nn::batch_norm(&path / 1, conv.filters, Default::default()));
+        body.add_fn_t(move |x, train| norm.forward_relu6_t(x, train))
+    }
+
     /// Over the last axis of `[N,H,W,C]`.
     pub fn linear(self, path: Path, inputs: i64, outputs: i64) -> Layer {
         let linear = tch::nn::linear(path, inputs, outputs, Default::default());

@@ -128,7 +128,7 @@ fn shift_resnet(library: Library, path: Path) -> Layer {
     chain([stem, chain((0..27).map(block)), classifier(&path / "classifier", 64, 10)])
 }
 
-/// Sandler et al., 2018. Both sides have tch's ReLU6.
+/// Sandler et al., 2018.
 fn mobilenet(library: Library, path: Path) -> Layer {
     /// The expansion, the filters, the number of blocks and the first one's stride.
     const STAGES: [[i64; 4]; 7] = [
@@ -140,7 +140,7 @@ fn mobilenet(library: Library, path: Path) -> Layer {
         [6, 160, 3, 2],
         [6, 320, 1, 1],
     ];
-    let activated = |path, conv| library.conv_norm(path, conv, false).add_fn(Tensor::relu6);
+    let activated = |path, conv| library.conv_norm_relu6(path, conv);
     let (mut layers, mut channels) = (vec![activated(&path / "stem", Conv::new(3, 32, 3, 2))], 32);
     for [expansion, filters, count, stride] in STAGES {
         for stride in (0..count).map(|number| if number == 0 { stride } else { 1 }) {

@@ -1,4 +1,4 @@
-// One autograd node that stands for every function written in Rust, and the way into libtorch's engine.
+// One autograd node that stands for every `Function` of a user, and the way into libtorch's engine.
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/jit/frontend/tracer.h>
@@ -8,8 +8,7 @@
 namespace tch_ops {
 
 struct FunctionTable {
-  // Pushes the outputs, the tensors to save, the indices of the outputs without a gradient, and whether
-  // an unused output's gradient is given as zeros.
+  // Pushes the outputs, the tensors to save, and the indices of the outputs without a gradient.
   Error (*forward)(void* state, Stack*);
   // Replaces the saved tensors, the outputs' gradients and the flags of the inputs that need a gradient
   // with the inputs' gradients.
@@ -54,7 +53,6 @@ struct RustFunction : torch::autograd::Function<RustFunction> {
     for (int64_t index : values.at(2).toIntVector()) constant.push_back(outputs.at(index));
     context->save_for_backward(values.at(1).toTensorVector());
     context->mark_non_differentiable(constant);
-    context->set_materialize_grads(values.at(3).toBool());
     context->saved_data["rust"] = c10::IValue::make_capsule(rust);
     return outputs;
   }

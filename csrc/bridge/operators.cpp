@@ -1,89 +1,68 @@
 // Registers operators that Rust defines, and calls any operator by its handle.
+#include "bridge/operators.h"
+
 #include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
-#include "bridge/bridge.h"
-
 namespace tch_ops {
-
-enum class Stage : int32_t { Cpu, Cuda, Meta, Autograd };
-
-// Replaces the arguments on the stack with the output tensors, one entry each.
-using Callback = Error (*)(const void* definition, Stage, Stack*);
-
 namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::OperatorHandle;
 
-c10::ArrayRef<c10::IValue> arguments_of(const OperatorHandle& op, const Stack& stack) {
-  return torch::jit::last(stack, op.schema().arguments().size());
-}
-
-template <class Visit>
-void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit&& visit) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
-    if (value.isTensorList()) for_each_tensor(value.toListRef(), visit);
-  }
-}
-
-bool is_differentiated(c10::ArrayRef<c10::IValue> arguments) {
-  bool recording = c10::GradMode::is_enabled(), found = false;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    found |= (recording && tensor.requires_grad()) || tensor._fw_grad(0).defined();
-  });
-  return found;
-}
-
-bool returns_list(const c10::FunctionSchema& schema) {
-  return schema.returns().size() == 1 && *schema.returns()[0].type() == *c10::ListType::ofTensors();
-}
-
-struct RustKernel final : c10::OperatorKernel {
-  RustKernel(Callback callback, const void* definition, Stage stage)
-      : callback(callback), definition(definition), stage(stage) {}
+struct RecordingKernel final : c10::OperatorKernel {
+  RecordingKernel(const OperatorTable& table, const void* definition)
+      : table(table), definition(definition) {}
 
   void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    run_recorded(table, definition, op, keys, stack);
+  }
+
+  const OperatorTable& table;
+  const void* definition;
+};
+
+struct RustKernel final : c10::OperatorKernel {
+  RustKernel(const OperatorTable& table, const void* definition, Stage stage)
+      : table(table), definition(definition), stage(stage) {}
+
+  void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     auto arguments = arguments_of(op, *stack);
-    c10::OptionalDeviceGuard device;
-    if (stage == Stage::Autograd) {
-      if (!is_differentiated(arguments)) {
-        at::AutoDispatchBelowAutograd below;
-        return op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-      }
-      TORCH_CHECK(!schema.is_mutable(), schema.operator_name(),
-                  ": writes into an argument, so it has no gradient, but an argument requires one");
-    } else if (stage == Stage::Cuda) {
+    c10::OptionalDeviceGuard guard;
+    if (stage == Stage::Cuda) {
+      std::optional<c10::Device> device;
       for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-        if (tensor.is_cuda() && !device.current_device()) device.reset_device(tensor.device());
+        if (tensor.is_cuda() && !device) device = tensor.device();
       });
+      // A guard asks the driver several times, even if it changes nothing.
+      if (device && *device != c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice())
+        guard.reset_device(*device);
     }
 
     // The outputs have their type by now, so what computes them must not be cast again.
-    c10::impl::ExcludeDispatchKeyGuard no_autocast(stage == Stage::Autograd ? DispatchKeySet()
-                                                                            : c10::autocast_dispatch_keyset);
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
     // TorchScript's stack holds more than this call's arguments.
-    Stack values = torch::jit::pop(*stack, arguments.size());
-    call_rust([&] { return callback(definition, stage, &values); });
+    const size_t below = stack->size() - arguments.size();
+    call_rust([&] { return table.run(definition, stage, stack); });
+    const size_t count = stack->size() - below;
     if (returns_list(schema)) {
       c10::List<at::Tensor> list;
-      for (c10::IValue& value : values) list.push_back(std::move(value).toTensor());
+      list.reserve(count);
+      for (size_t i = below; i < stack->size(); ++i) list.push_back(std::move((*stack)[i]).toTensor());
+      stack->resize(below);
       stack->emplace_back(std::move(list));
     } else {
-      TORCH_CHECK(values.size() == schema.returns().size(), schema.operator_name(), ": the schema has ",
-                  schema.returns().size(), " outputs, but the operator gave ", values.size());
-      std::move(values.begin(), values.end(), std::back_inserter(*stack));
+      TORCH_CHECK(count == schema.returns().size(), schema.operator_name(), ": the schema has ",
+                  schema.returns().size(), " outputs, but the operator gave ", count);
     }
   }
 
-  Callback callback;
+  const OperatorTable& table;
   const void* definition;
   Stage stage;
 };
@@ -142,7 +121,8 @@ void check_schema(const c10::FunctionSchema& schema, bool may_alias) {
                 " has the type ", argument.type()->repr_str(), ", which is not supported");
   }
   for (const c10::Argument& output : schema.returns()) {
-    TORCH_CHECK((returns_list(schema) || *output.type() == *c10::TensorType::get()) &&
+    TORCH_CHECK(((returns_list(schema) && *output.type() == *c10::ListType::ofTensors()) ||
+                 *output.type() == *c10::TensorType::get()) &&
                     (may_alias || !output.alias_info()),
                 schema.name(), ": must return new tensors, or one list of them");
   }
@@ -152,8 +132,9 @@ void check_schema(const c10::FunctionSchema& schema, bool may_alias) {
 
 extern "C" {
 
-// `is_new` comes back false, and nothing changes, if the very same schema is registered already.
-Error tch_ops_operator_register(const char* text, bool autocast, bool composite, Callback callback,
+// The table lives for ever. `is_new` comes back false, and nothing changes, if the very same schema is
+// registered already.
+Error tch_ops_operator_register(const char* text, bool autocast, bool composite, const OperatorTable* table,
                                 const void* definition, bool* is_new) {
   return guarded([&] {
     c10::FunctionSchema schema = torch::schema(text);
@@ -173,8 +154,8 @@ Error tch_ops_operator_register(const char* text, bool autocast, bool composite,
     };
     library->def(text);
     auto add_stage = [&](DispatchKey key, Stage stage) {
-      add(key, torch::CppFunction::makeFromBoxedFunctor(
-                   std::make_unique<RustKernel>(callback, definition, stage)));
+      add(key,
+          torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RustKernel>(*table, definition, stage)));
     };
     if (composite) {
       add_stage(DispatchKey::CompositeImplicitAutograd, Stage::Meta);
@@ -182,7 +163,8 @@ Error tch_ops_operator_register(const char* text, bool autocast, bool composite,
       add_stage(DispatchKey::CPU, Stage::Cpu);
       add_stage(DispatchKey::CUDA, Stage::Cuda);
       add_stage(DispatchKey::Meta, Stage::Meta);
-      add_stage(DispatchKey::Autograd, Stage::Autograd);
+      add(DispatchKey::Autograd,
+          torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RecordingKernel>(*table, definition)));
     }
     if (schema.is_mutable()) {
       add(DispatchKey::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<count_writes>());
@@ -222,13 +204,11 @@ Error tch_ops_operator_complete(const OperatorHandle* op, Stack* stack) {
   });
 }
 
-Error tch_ops_operator_call(const OperatorHandle* op, Stack* stack, bool below_autograd) {
+Error tch_ops_operator_call(const OperatorHandle* op, Stack* stack) {
   return guarded([&] {
     size_t expected = op->schema().arguments().size();
     TORCH_CHECK(stack->size() == expected, op->operator_name(), ": expected ", expected, " arguments, got ",
                 stack->size());
-    std::optional<at::AutoDispatchBelowADInplaceOrView> below;
-    if (below_autograd) below.emplace();
     op->callBoxed(stack);
   });
 }

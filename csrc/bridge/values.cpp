@@ -1,6 +1,7 @@
 // Values on the dispatcher's stack, symbolic sizes, and what tch cannot do with a tensor.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/core/SymbolicShapeMeta.h>
 
 #include <algorithm>
 #include <cstring>
@@ -26,9 +27,8 @@ c10::SymInt to_size(const Value& value) {
                                   : c10::SymInt(value.integer);
 }
 
-std::vector<c10::SymInt> to_sizes(const Value* values, size_t count) {
-  std::vector<c10::SymInt> sizes;
-  sizes.reserve(count);
+c10::SymDimVector to_sizes(const Value* values, size_t count) {
+  c10::SymDimVector sizes;
   for (size_t i = 0; i < count; ++i) sizes.push_back(to_size(values[i]));
   return sizes;
 }
@@ -123,7 +123,7 @@ void tch_ops_stack_free(Stack* stack) { delete stack; }
 
 size_t tch_ops_stack_length(const Stack* stack) { return stack->size(); }
 
-void tch_ops_stack_clear(Stack* stack) { stack->clear(); }
+void tch_ops_stack_truncate(Stack* stack, size_t length) { stack->resize(std::min(length, stack->size())); }
 
 Error tch_ops_stack_push(Stack* stack, const Value* value) {
   return guarded([&] { stack->push_back(to_ivalue(*value)); });

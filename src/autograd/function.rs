@@ -8,7 +8,7 @@ use tch::Tensor;
 use crate::bridge::ffi::{self, FunctionTable};
 use crate::bridge::stack::{RawStack, Stack};
 use crate::bridge::{self, Status};
-use crate::dispatch::{Dim, Value, exactly, same_shape, shape};
+use crate::dispatch::{Dim, Value, exactly, same_shape, shape, sizes};
 use crate::{Error, Result};
 
 /// A function with its own backward pass.
@@ -70,7 +70,7 @@ pub trait Function: Send + 'static {
                 Error::new("an autograd function cannot be traced; register an operator").within(self.name())
             );
         }
-        apply_traced(self, inputs.iter().map(|input| input.borrow().shallow_clone()).collect())
+        record(self, inputs.iter().map(|input| input.borrow().shallow_clone()).collect())
     }
 
     /// [`apply`](Self::apply) for a function with one output.
@@ -90,8 +90,7 @@ pub struct Context {
     saved: Vec<Tensor>,
     constant_outputs: Vec<usize>,
     once_differentiable: bool,
-    pub(crate) needed: Vec<bool>,
-    pub(crate) fills_gradients: bool,
+    needed: Vec<bool>,
 }
 
 impl Context {
@@ -137,7 +136,7 @@ impl Node {
     fn forward(&mut self, mut stack: Stack) -> Result<()> {
         let inputs = std::mem::take(&mut self.inputs);
         let needed = inputs.iter().map(|input| self.grad_enabled && input.requires_grad()).collect();
-        let mut context = Context { needed, fills_gradients: true, ..Context::default() };
+        let mut context = Context { needed, ..Context::default() };
         let outputs = self.function.forward(&mut context, &inputs)?;
         if let Some(index) = outputs.iter().position(|output| !output.defined()) {
             return Err(Error::new(format_args!("output {index} is undefined")));
@@ -155,10 +154,8 @@ impl Node {
 
         stack.push(&Value::Tensors(outputs))?;
         stack.push(&Value::Tensors(context.saved))?;
-        stack.push(&Value::Ints(
-            context.constant_outputs.iter().map(|&index| (index as i64).into()).collect(),
-        ))?;
-        stack.push(&context.fills_gradients.into())
+        stack
+            .push(&Value::Ints(context.constant_outputs.iter().map(|&index| (index as i64).into()).collect()))
     }
 
     fn backward(&mut self, mut stack: Stack) -> Result<()> {
@@ -172,7 +169,7 @@ impl Node {
         let (saved, grads): (Vec<_>, Vec<_>) = (read(0)?.collect(), read(1)?.collect());
         let Value::Ints(flags) = stack.read(2)? else { unreachable!("the bridge pushes a list of flags") };
         let needed = flags.iter().map(|flag| flag.equals(1)).collect::<Result<_>>()?;
-        stack.clear();
+        stack.drop_last(3);
 
         let context = Context { saved, needed, ..Context::default() };
         let results = self.function.backward(&context, &grads)?;
@@ -180,22 +177,28 @@ impl Node {
             let (got, expected) = (results.len(), self.input_shapes.len());
             return Err(Error::new(format_args!("backward returned {got} gradients, expected {expected}")));
         }
-        // libtorch would sum a gradient that broadcasts to the input, and so hide the mistake.
         for (index, (result, expected)) in results.iter().zip(&self.input_shapes).enumerate() {
-            let Some(result) = result.as_ref().filter(|result| result.defined()) else { continue };
-            let got = shape(result)?;
-            if !same_shape(&got, expected)? {
-                return Err(Error::new(format_args!(
-                    "backward returned a gradient of shape {got:?} for input {index}, expected {expected:?}"
-                )));
-            }
+            check_gradient_shape(index, result.as_ref(), expected)?;
         }
         stack.push_tensors(results.iter().map(Option::as_ref))
     }
 }
 
+/// libtorch would sum a gradient that broadcasts to the input, and so hide the mistake.
+pub(crate) fn check_gradient_shape(input: usize, gradient: Option<&Tensor>, expected: &[Dim]) -> Result<()> {
+    let Some(got) = gradient.filter(|gradient| gradient.defined()).map(sizes).transpose()? else {
+        return Ok(());
+    };
+    if same_shape(&got, expected)? {
+        return Ok(());
+    }
+    Err(Error::new(format_args!(
+        "backward returned a gradient of shape {got:?} for input {input}, expected {expected:?}"
+    )))
+}
+
 fn run_pass(state: *mut c_void, stack: *mut RawStack, pass: fn(&mut Node, Stack) -> Result<()>) -> Status {
-    // SAFETY: `state` is the box of `apply_traced`; libtorch locks a node while it runs, and lends the stack.
+    // SAFETY: `state` is the box of `record`; libtorch locks a node while it runs, and lends the stack.
     let (node, stack) = unsafe { (&mut *state.cast::<Node>(), Stack::borrow(stack)) };
     Status::of(node.function.name(), || pass(node, stack))
 }
@@ -209,7 +212,7 @@ extern "C" fn backward(state: *mut c_void, stack: *mut RawStack) -> Status {
 }
 
 extern "C" fn drop_node(state: *mut c_void) {
-    // SAFETY: `state` is the box of `apply_traced`, which the bridge drops once.
+    // SAFETY: `state` is the box of `record`, which the bridge drops once.
     let node = unsafe { Box::from_raw(state.cast::<Node>()) };
     // A destructor has nobody to report to; the panic hook has printed the message.
     let _ = bridge::without_panic(|| {
@@ -218,8 +221,7 @@ extern "C" fn drop_node(state: *mut c_void) {
     });
 }
 
-/// [`Function::apply`] for an operator, which the tracer has recorded already.
-pub(crate) fn apply_traced(function: impl Function, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+fn record(function: impl Function, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let input_shapes =
         inputs.iter().map(shape).collect::<Result<_>>().map_err(|e| e.within(function.name()))?;
     let mut stack = Stack::new();

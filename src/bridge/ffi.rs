@@ -17,10 +17,34 @@ pub(crate) enum Stage {
     Cpu,
     Cuda,
     Meta,
-    Autograd,
 }
 
-pub(crate) type OperatorCallback = extern "C" fn(*const c_void, Stage, *mut RawStack) -> Status;
+#[repr(C)]
+pub(crate) struct Indices {
+    first: *const usize,
+    count: usize,
+}
+
+impl From<&[usize]> for Indices {
+    fn from(indices: &[usize]) -> Self {
+        Self { first: indices.as_ptr(), count: indices.len() }
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Record {
+    pub call: *mut c_void,
+    /// The saved inputs, the saved outputs, and the outputs without a gradient.
+    pub indices: [Indices; 3],
+}
+
+#[repr(C)]
+pub(crate) struct OperatorTable {
+    pub run: extern "C" fn(*const c_void, Stage, *mut RawStack) -> Status,
+    pub record: extern "C" fn(*const c_void, *mut RawStack, &mut Record) -> Status,
+    pub backward: extern "C" fn(*const c_void, *mut RawStack, *const bool) -> Status,
+    pub drop: extern "C" fn(*mut c_void),
+}
 
 #[repr(C)]
 pub(crate) struct FunctionTable {
@@ -49,7 +73,7 @@ unsafe extern "C" {
     pub safe fn tch_ops_stack_new(capacity: usize) -> *mut RawStack;
     pub fn tch_ops_stack_free(stack: *mut RawStack);
     pub fn tch_ops_stack_length(stack: *const RawStack) -> usize;
-    pub fn tch_ops_stack_clear(stack: *mut RawStack);
+    pub fn tch_ops_stack_truncate(stack: *mut RawStack, length: usize);
     pub fn tch_ops_stack_push(stack: *mut RawStack, value: &RawValue) -> Status;
     pub fn tch_ops_stack_read(
         stack: *const RawStack,
@@ -85,7 +109,7 @@ unsafe extern "C" {
         schema: *const c_char,
         autocast: bool,
         composite: bool,
-        callback: OperatorCallback,
+        table: &'static OperatorTable,
         definition: *const c_void,
         is_new: &mut bool,
     ) -> Status;
@@ -97,7 +121,7 @@ unsafe extern "C" {
     ) -> Status;
     pub fn tch_ops_operator_free(op: Handle);
     pub fn tch_ops_operator_complete(op: Handle, stack: *mut RawStack) -> Status;
-    pub fn tch_ops_operator_call(op: Handle, stack: *mut RawStack, below_autograd: bool) -> Status;
+    pub fn tch_ops_operator_call(op: Handle, stack: *mut RawStack) -> Status;
 
     pub fn tch_ops_function_apply(state: *mut c_void, table: &FunctionTable, stack: *mut RawStack) -> Status;
     pub fn tch_ops_run_backward(stack: *mut RawStack, keep_graph: bool, create_graph: bool) -> Status;

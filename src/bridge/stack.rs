@@ -75,7 +75,7 @@ pub(crate) struct Stack {
 
 impl Stack {
     pub fn new() -> Self {
-        Self { raw: ffi::tch_ops_stack_new(8), owned: true }
+        Self { raw: ffi::tch_ops_stack_new(12), owned: true }
     }
 
     /// # Safety
@@ -132,16 +132,19 @@ impl Stack {
         Ok(value)
     }
 
-    fn read_list<T>(&self, index: usize, convert: impl Fn(RawValue) -> T) -> Result<Vec<T>> {
-        (0..self.read_raw(index, -1)?.integer)
-            .map(|element| self.read_raw(index, element).map(&convert))
-            .collect()
+    fn read_list<T>(&self, index: usize, length: i64, convert: impl Fn(RawValue) -> T) -> Result<Vec<T>> {
+        // Collecting results would grow the vector step by step.
+        let mut list = Vec::with_capacity(length as usize);
+        for element in 0..length {
+            list.push(convert(self.read_raw(index, element)?));
+        }
+        Ok(list)
     }
 
     /// Reads a list of tensors in which undefined ones stand for `None`.
     pub fn read_tensors(&self, index: usize) -> Result<Vec<Option<Tensor>>> {
         // SAFETY: each element comes fresh from the bridge.
-        self.read_list(index, |raw| unsafe { raw.into_tensor() })
+        self.read_list(index, self.read_raw(index, -1)?.integer, |raw| unsafe { raw.into_tensor() })
     }
 
     /// An undefined tensor is read as [`Value::None`].
@@ -159,9 +162,9 @@ impl Stack {
                     let bytes = &*ptr::slice_from_raw_parts(raw.pointer.cast::<u8>(), raw.integer as usize);
                     Value::Str(String::from_utf8_lossy(bytes).into_owned())
                 }
-                Tag::Ints => Value::Ints(self.read_list(index, |raw| Dim::from_raw(raw))?),
-                Tag::Bools => Value::Bools(self.read_list(index, |raw| raw.integer != 0)?),
-                Tag::Floats => Value::Floats(self.read_list(index, |raw| raw.real)?),
+                Tag::Ints => Value::Ints(self.read_list(index, raw.integer, |raw| Dim::from_raw(raw))?),
+                Tag::Bools => Value::Bools(self.read_list(index, raw.integer, |raw| raw.integer != 0)?),
+                Tag::Floats => Value::Floats(self.read_list(index, raw.integer, |raw| raw.real)?),
                 Tag::Tensors => {
                     let tensors: Option<_> = self.read_tensors(index)?.into_iter().collect();
                     Value::Tensors(tensors.ok_or_else(|| Error::new("a list holds an undefined tensor"))?)
@@ -170,18 +173,32 @@ impl Stack {
         }
     }
 
-    /// Reads every entry, and empties the stack.
-    pub fn take_all(&mut self) -> Result<Vec<Value>> {
+    fn len(&self) -> usize {
         // SAFETY: the stack is live.
-        let length = unsafe { ffi::tch_ops_stack_length(self.raw) };
-        let values = (0..length).map(|index| self.read(index)).collect();
-        self.clear();
+        unsafe { ffi::tch_ops_stack_length(self.raw) }
+    }
+
+    pub fn read_last(&self, count: usize) -> Result<Vec<Value>> {
+        let (mut values, end) = (Vec::with_capacity(count), self.len());
+        for index in end.saturating_sub(count)..end {
+            values.push(self.read(index)?);
+        }
+        Ok(values)
+    }
+
+    pub fn take_last(&mut self, count: usize) -> Result<Vec<Value>> {
+        let values = self.read_last(count);
+        self.drop_last(count);
         values
     }
 
-    pub fn clear(&mut self) {
+    pub fn take_all(&mut self) -> Result<Vec<Value>> {
+        self.take_last(self.len())
+    }
+
+    pub fn drop_last(&mut self, count: usize) {
         // SAFETY: the stack is live, and nothing borrows from it.
-        unsafe { ffi::tch_ops_stack_clear(self.raw) }
+        unsafe { ffi::tch_ops_stack_truncate(self.raw, self.len().saturating_sub(count)) }
     }
 }
 

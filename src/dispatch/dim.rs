@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use std::{fmt, ops, ptr};
 
+use smallvec::{SmallVec, smallvec};
 use tch::{Kind, Tensor};
 
 use crate::bridge::ffi;
@@ -99,7 +100,7 @@ impl Dim {
         }
     }
 
-    pub(crate) fn all_as_raw(dims: &[Dim]) -> Result<Vec<RawValue>> {
+    pub(crate) fn all_as_raw(dims: &[Dim]) -> Result<SmallVec<[RawValue; 6]>> {
         dims.iter().map(Dim::as_raw).collect()
     }
 
@@ -180,31 +181,39 @@ impl fmt::Debug for Dim {
     }
 }
 
-fn extents(tensor: &Tensor, strides: bool) -> Result<Vec<Dim>> {
+/// Every call reads several shapes, so the usual ranks are spared an allocation.
+pub(crate) type Dims = SmallVec<[Dim; 6]>;
+
+fn extents(tensor: &Tensor, strides: bool) -> Result<Dims> {
     if !tensor.defined() {
         return Err(Error::new("the tensor is undefined"));
     }
-    // Every call reads several shapes, so the usual ranks are spared an allocation.
-    let (rank, mut few, mut many) = (tensor.dim(), [RawValue::default(); 6], vec![]);
-    let values = few.get_mut(..rank).unwrap_or_else(|| {
-        many.resize(rank, RawValue::default());
-        &mut many
-    });
-    // SAFETY: the bridge writes `rank` fresh integers, and each is converted once.
+    let mut values: SmallVec<[_; 6]> = smallvec![RawValue::default(); tensor.dim()];
+    // SAFETY: the bridge writes as many fresh integers as there is room for, and each is converted once.
     unsafe {
-        ffi::tch_ops_tensor_extents(tensor.as_ptr(), strides, values.as_mut_ptr(), rank).check()?;
+        ffi::tch_ops_tensor_extents(tensor.as_ptr(), strides, values.as_mut_ptr(), values.len()).check()?;
         Ok(values.iter().map(|&raw| Dim::from_raw(raw)).collect())
     }
 }
 
+/// [`shape`] as [`Dims`].
+pub(crate) fn sizes(tensor: &Tensor) -> Result<Dims> {
+    extents(tensor, false)
+}
+
+/// [`strides`] as [`Dims`].
+pub(crate) fn steps(tensor: &Tensor) -> Result<Dims> {
+    extents(tensor, true)
+}
+
 /// A tensor's sizes. Unlike `Tensor::size`, this keeps symbolic ones symbolic.
 pub fn shape(tensor: &Tensor) -> Result<Vec<Dim>> {
-    extents(tensor, false)
+    sizes(tensor).map(Dims::into_vec)
 }
 
 /// A tensor's strides, keeping symbolic ones symbolic.
 pub fn strides(tensor: &Tensor) -> Result<Vec<Dim>> {
-    extents(tensor, true)
+    steps(tensor).map(Dims::into_vec)
 }
 
 /// Whether two shapes have the same rank and sizes.
@@ -214,7 +223,7 @@ pub fn same_shape(a: &[Dim], b: &[Dim]) -> Result<bool> {
 
 fn allocate(like: &Tensor, shape: &[Dim], strides: Option<&[Dim]>, kind: Kind) -> Result<Tensor> {
     let (sizes, strides) = (Dim::all_as_raw(shape)?, strides.map(Dim::all_as_raw).transpose()?);
-    let strides = strides.as_ref().map_or(ptr::null(), Vec::as_ptr);
+    let strides = strides.as_ref().map_or(ptr::null(), |strides| strides.as_ptr());
     let (kind, mut result) = (ffi::kind_code(kind)?, ptr::null_mut());
     // SAFETY: callers give as many strides as sizes, and the new tensor is ours.
     unsafe {
@@ -240,7 +249,7 @@ pub fn empty_in_order(like: &Tensor, shape: &[Dim], order: &[usize], kind: Kind)
             format_args!("{order:?}"),
         ));
     }
-    let mut strides = vec![Dim::from(1); rank];
+    let mut strides: Dims = smallvec![Dim::from(1); rank];
     for pair in order.windows(2).rev() {
         strides[pair[0]] = &strides[pair[1]] * shape[pair[1]].max(1);
     }

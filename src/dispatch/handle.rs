@@ -53,7 +53,7 @@ impl Handle {
         let mut stack = stack_of(arguments)?;
         // SAFETY: the handle and the stack are live.
         unsafe { ffi::tch_ops_operator_complete(self.raw, stack.raw()) }.check()?;
-        self.run(stack, false)
+        self.run(stack)
     }
 
     /// [`call`](Self::call) for an operator that returns one tensor.
@@ -63,13 +63,13 @@ impl Handle {
     }
 
     /// The quick call, for arguments that are known to be complete and of the right types.
-    pub(crate) fn call_complete(&self, arguments: &[Value], below_autograd: bool) -> Result<Vec<Tensor>> {
-        self.run(stack_of(arguments)?, below_autograd).map(flatten)
+    pub(crate) fn call_complete(&self, arguments: &[Value]) -> Result<Vec<Tensor>> {
+        self.run(stack_of(arguments)?).map(flatten)
     }
 
-    fn run(&self, mut stack: Stack, below_autograd: bool) -> Result<Vec<Value>> {
+    fn run(&self, mut stack: Stack) -> Result<Vec<Value>> {
         // SAFETY: the handle and the stack are live, and the bridge checks the number of arguments.
-        unsafe { ffi::tch_ops_operator_call(self.raw, stack.raw(), below_autograd) }.check()?;
+        unsafe { ffi::tch_ops_operator_call(self.raw, stack.raw()) }.check()?;
         stack.take_all()
     }
 }
@@ -88,7 +88,14 @@ fn stack_of(values: &[Value]) -> Result<Stack> {
 }
 
 fn flatten(values: Vec<Value>) -> Vec<Tensor> {
-    values.into_iter().flat_map(Value::into_tensors).collect()
+    let mut tensors = Vec::with_capacity(values.len().max(4));
+    for value in values {
+        match value {
+            Value::Tensor(tensor) => tensors.push(tensor),
+            other => tensors.extend(other.into_tensors()),
+        }
+    }
+    tensors
 }
 
 pub(crate) fn exactly<const N: usize>(tensors: Vec<Tensor>) -> Result<[Tensor; N]> {

@@ -6,10 +6,12 @@ mod backward;
 mod dim;
 mod handle;
 mod operator;
+mod record;
 mod value;
 
 pub use backward::{Backward, Saves};
 pub use dim::{Dim, empty, empty_in_order, same_shape, shape, strides};
+pub(crate) use dim::{Dims, sizes, steps};
 pub use handle::Handle;
 pub(crate) use handle::{c_string, exactly};
 pub(crate) use operator::Definition;

@@ -5,11 +5,11 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use tch::Tensor;
 
-use super::Args;
-use super::backward::{self, Backward, Saves};
+use super::backward::{Backward, Saves};
 use super::handle::{Handle, c_string};
+use super::{Args, record};
 use crate::bridge::Status;
-use crate::bridge::ffi::{self, Stage};
+use crate::bridge::ffi::{self, OperatorTable, Stage};
 use crate::bridge::stack::{RawStack, Stack};
 use crate::{Error, Result};
 
@@ -112,16 +112,22 @@ impl Definition {
     /// Returns false, and changes nothing, if the same schema is registered already.
     pub fn register(&'static self) -> Result<bool> {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        static TABLE: OperatorTable = OperatorTable {
+            run,
+            record: record::record,
+            backward: record::backward,
+            drop: record::drop_call,
+        };
         let _lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let (schema, mut is_new) = (c_string(self.schema)?, false);
         let definition = std::ptr::from_ref(self).cast();
-        // SAFETY: `run` reads the pointer as a `Definition`, and this one lives for ever.
+        // SAFETY: the table's functions read the pointer as a `Definition`, and this one lives for ever.
         unsafe {
             ffi::tch_ops_operator_register(
                 schema.as_ptr(),
                 self.autocast,
                 self.is_composite,
-                run,
+                &TABLE,
                 definition,
                 &mut is_new,
             )
@@ -132,7 +138,6 @@ impl Definition {
 
     fn run(&'static self, stage: Stage, args: Args) -> Result<Vec<Tensor>> {
         let compute: Compute = match stage {
-            Stage::Autograd => return backward::record(self, args),
             Stage::Cpu => self.cpu,
             Stage::Cuda => self.cuda,
             Stage::Meta => |_, _| Ok(()),
@@ -148,7 +153,8 @@ extern "C" fn run(definition: *const c_void, stage: Stage, stack: *mut RawStack)
     // SAFETY: `register` gave the bridge a static `Definition`, and the stack is lent for this call.
     let (definition, mut stack) = unsafe { (&*definition.cast::<Definition>(), Stack::borrow(stack)) };
     Status::of(definition.name(), || {
-        let args = Args { names: definition.handle()?.argument_names.clone(), values: stack.take_all()? };
+        let names = definition.handle()?.argument_names.clone();
+        let args = Args { values: stack.take_last(names.len())?, names };
         definition.run(stage, args)?.iter().try_for_each(|output| stack.push_tensor(output))
     })
 }

@@ -7,7 +7,7 @@ use tch::nn::{Init, ModuleT, Path};
 
 use crate::error::{or_panic, require};
 use crate::ops::batch_norm::update_running;
-use crate::{BatchNormOptions, Result, f_batch_norm_eval};
+use crate::{BatchNormOptions, Result, f_batch_norm_eval, f_batch_norm_eval_relu6, f_batch_norm_relu6};
 
 /// The settings of a [`BatchNorm`]. The defaults are tch's.
 #[derive(Debug, Clone, Copy)]
@@ -66,14 +66,42 @@ impl BatchNorm {
         or_panic(self.f_forward_residual_t(x, residual, train))
     }
 
+    /// [`f_forward_t`](Self::f_forward_t) followed by `min(relu(y), 6)`, in the same pass over memory.
+    pub fn f_forward_relu6_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        let BatchNormConfig { eps, channel_dim, .. } = self.config;
+        let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
+        if !train {
+            return f_batch_norm_eval_relu6(
+                x,
+                weight,
+                bias,
+                &self.running_mean,
+                &self.running_var,
+                eps,
+                channel_dim,
+            );
+        }
+        self.with_update(x, f_batch_norm_relu6(x, weight, bias, eps, channel_dim)?)
+    }
+
+    /// [`f_forward_relu6_t`](Self::f_forward_relu6_t), panicking on an error.
+    #[track_caller]
+    pub fn forward_relu6_t(&self, x: &Tensor, train: bool) -> Tensor {
+        or_panic(self.f_forward_relu6_t(x, train))
+    }
+
     fn run(&self, x: &Tensor, residual: Option<&Tensor>, train: bool) -> Result<Tensor> {
-        let BatchNormConfig { eps, momentum, channel_dim, relu, .. } = self.config;
+        let BatchNormConfig { eps, channel_dim, relu, .. } = self.config;
         let options = BatchNormOptions { eps, channel_dim, residual, relu };
         let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
         if !train {
             return f_batch_norm_eval(x, weight, bias, &self.running_mean, &self.running_var, options);
         }
-        let (y, mean, var) = crate::f_batch_norm(x, weight, bias, options)?;
+        self.with_update(x, crate::f_batch_norm(x, weight, bias, options)?)
+    }
+
+    fn with_update(&self, x: &Tensor, (y, mean, var): (Tensor, Tensor, Tensor)) -> Result<Tensor> {
+        let BatchNormConfig { momentum, channel_dim, .. } = self.config;
         update_running([&self.running_mean, &self.running_var], [&mean, &var], x, channel_dim, momentum)?;
         Ok(y)
     }

@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use tch::{Kind, Tensor};
 
 use crate::Result;
-use crate::dispatch::{Dim, same_shape, shape};
+use crate::dispatch::{Dim, Dims, same_shape, sizes};
 use crate::error::require;
 
 /// An argument such as `weight`, or with an index an element such as `weights[3]`. Only an error spells it out.
@@ -38,7 +38,7 @@ pub fn has_kind(name: impl Display, tensor: &Tensor, expected: Kind) -> Result<(
 
 pub fn has_kind_and_shape(name: impl Display, tensor: &Tensor, kind: Kind, expected: &[Dim]) -> Result<()> {
     has_kind(&name, tensor, kind)?;
-    let got = shape(tensor)?;
+    let got = sizes(tensor)?;
     require!(same_shape(&got, expected)?, name, "the shape {expected:?}", format_args!("{got:?}"));
     Ok(())
 }
@@ -59,8 +59,8 @@ pub fn floating_shape(
     tensor: &Tensor,
     ranks: impl RangeBounds<usize>,
     expected: &str,
-) -> Result<(Kind, Vec<Dim>)> {
-    let (kind, shape) = (floating(name, tensor)?, shape(tensor)?);
+) -> Result<(Kind, Dims)> {
+    let (kind, shape) = (floating(name, tensor)?, sizes(tensor)?);
     require!(ranks.contains(&shape.len()), name, "the shape {expected}", format_args!("{shape:?}"));
     Ok((kind, shape))
 }

@@ -8,7 +8,7 @@ use super::window::{self, Axis, Window};
 use super::{Builtin, check, out, panicking};
 use crate::Result;
 use crate::cuda::launch::{Target, kernel};
-use crate::dispatch::{Args, Backward, Dim, Operator, Saves, empty, same_shape};
+use crate::dispatch::{Args, Backward, Dim, Dims, Operator, Saves, empty, same_shape};
 use crate::error::require;
 
 /// Every window of an image: `[(N,) C, H, W]` to `[(N,) C, kh, kw, Ho, Wo]`, with
@@ -77,7 +77,7 @@ struct Plan<'a> {
     kind: Kind,
     kernel: [i64; 2],
     window: Window,
-    output_shape: Vec<Dim>,
+    output_shape: Dims,
 }
 
 impl<'a> Plan<'a> {
@@ -85,7 +85,7 @@ impl<'a> Plan<'a> {
         let input = args.tensor("x")?;
         let (kind, mut output_shape) = check::floating_shape("x", input, 3..=4, "[C, H, W] or [N, C, H, W]")?;
         let (kernel, window) = (window::pair(args, "kernel", 1)?, Window::of(args)?);
-        let sides = output_shape.split_off(output_shape.len() - 2);
+        let sides: Dims = output_shape.drain(output_shape.len() - 2..).collect();
         output_shape.extend(kernel.map(Dim::from).into_iter().chain(window.outputs("x", &sides, kernel)?));
         Ok(Self { input, to_columns: true, kind, kernel, window, output_shape })
     }
@@ -94,7 +94,7 @@ impl<'a> Plan<'a> {
         let (input, window) = (args.tensor("col")?, Window::of(args)?);
         let (kind, mut output_shape) =
             check::floating_shape("col", input, 5..=6, "[(N,) C, kh, kw, Ho, Wo]")?;
-        let last = output_shape.split_off(output_shape.len() - 4);
+        let last: Dims = output_shape.drain(output_shape.len() - 4..).collect();
         let (kernel, outputs) =
             (window::check_pair("col's kernel", &[last[0].get()?, last[1].get()?], 1)?, &last[2..]);
         let smallest = |i: usize| {

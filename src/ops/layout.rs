@@ -1,10 +1,12 @@
 //! The two memory layouts that operators keep: contiguous and channels-last.
 
+use smallvec::SmallVec;
 use tch::{Kind, Tensor};
 
+use super::map::launch::MAX_RANK;
 use super::primitives::movement::copy;
 use crate::Result;
-use crate::dispatch::{Dim, empty, empty_in_order, shape, strides};
+use crate::dispatch::{Dim, empty, empty_in_order, sizes, steps};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Layout {
@@ -15,10 +17,10 @@ pub enum Layout {
 impl Layout {
     /// The one that the tensor is nearest to. It reads no number, so symbolic sizes stay so.
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        if tensor.dim() < 3 || !strides(tensor)?[1].equals(1)? {
+        if tensor.dim() < 3 || !steps(tensor)?[1].equals(1)? {
             return Ok(Self::Contiguous);
         }
-        for side in &shape(tensor)?[2..] {
+        for side in &sizes(tensor)?[2..] {
             if !side.equals(1)? {
                 return Ok(Self::ChannelsLast);
             }
@@ -27,8 +29,8 @@ impl Layout {
     }
 
     /// The axes, outermost first.
-    pub fn order(self, rank: usize) -> Vec<usize> {
-        let mut order: Vec<_> = (0..rank).collect();
+    pub fn order(self, rank: usize) -> SmallVec<[usize; 6]> {
+        let mut order: SmallVec<_> = (0..rank).collect();
         if self == Self::ChannelsLast {
             order[1..].rotate_left(1);
         }
@@ -47,13 +49,20 @@ impl Layout {
         Ok(if self == Self::Contiguous { tensor.shallow_clone() } else { tensor.f_movedim(1, -1)? })
     }
 
-    /// The [`view`](Self::view), copied unless it is contiguous.
-    pub fn dense(self, tensor: &Tensor) -> Result<Tensor> {
-        Ok(if self == Self::Contiguous {
-            tensor.f_contiguous()?
-        } else {
-            self.view(tensor)?.f_contiguous()?
-        })
+    /// Whether the tensor is dense in this layout.
+    fn holds(self, tensor: &Tensor) -> Result<bool> {
+        if self == Self::Contiguous {
+            return Ok(tensor.is_contiguous());
+        }
+        let (sizes, strides, mut inside) = (sizes(tensor)?, steps(tensor)?, 1);
+        for &axis in self.order(sizes.len()).iter().rev() {
+            let size = sizes[axis].get()?;
+            if size != 1 && !strides[axis].equals(inside)? {
+                return Ok(false);
+            }
+            inside *= size;
+        }
+        Ok(true)
     }
 
     /// The strides of a dense image.
@@ -66,15 +75,18 @@ impl Layout {
 
     /// A new tensor of the same shape in this layout, unless the tensor is dense in it.
     fn stand_in(self, tensor: &Tensor) -> Result<Option<Tensor>> {
-        (!self.view(tensor)?.is_contiguous())
-            .then(|| self.empty(tensor, &shape(tensor)?, tensor.f_kind()?))
-            .transpose()
+        (!self.holds(tensor)?).then(|| self.empty(tensor, &sizes(tensor)?, tensor.f_kind()?)).transpose()
     }
 
-    /// The CUDA tensor with its own axes, copied unless it is dense in this layout.
+    /// The CUDA tensor, copied unless it is dense in this layout.
     pub fn arranged(self, tensor: &Tensor) -> Result<Tensor> {
-        let Some(dense) = self.stand_in(tensor)? else { return Ok(tensor.shallow_clone()) };
-        copy(tensor, &dense).map(|()| dense)
+        let Some(mut dense) = self.stand_in(tensor)? else { return Ok(tensor.shallow_clone()) };
+        if tensor.dim() > MAX_RANK {
+            dense.f_copy_(tensor)?
+        } else {
+            copy(tensor, &dense)?
+        }
+        Ok(dense)
     }
 
     /// Fills a CUDA tensor by `write`, which is given one that is dense in this layout.

@@ -31,7 +31,7 @@ trait Builtin: Operator {
     fn call(arguments: &[Value]) -> Result<Vec<Tensor>> {
         crate::f_init()?;
         let definition = Self::definition();
-        definition.handle()?.call_complete(arguments, false).map_err(|error| error.within(definition.name()))
+        definition.handle()?.call_complete(arguments).map_err(|error| error.within(definition.name()))
     }
 
     fn call_one(arguments: &[Value]) -> Result<Tensor> {
@@ -53,8 +53,10 @@ macro_rules! operators {
 }
 
 operators! {
-    batch_norm::Train,
-    batch_norm::Eval,
+    batch_norm::Train<false>,
+    batch_norm::Train<true>,
+    batch_norm::Eval<false>,
+    batch_norm::Eval<true>,
     batch_norm::Gradients,
     batch_norm::Update,
     columns::Im2col,

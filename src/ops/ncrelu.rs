@@ -64,15 +64,17 @@ impl Way {
         }
         let layout = Layout::of(x)?;
         let [outer, channels, inside] = layout.around(&x.size(), 1);
-        let (x, inner) = (layout.dense(x)?, channels * inside);
-        let copy = (source != "x").then(|| layout.dense(args.tensor(source)?)).transpose()?;
-        let source = copy.as_ref().unwrap_or(&x);
+        let (inner, reads_x, source) = (channels * inside, source == "x", args.tensor(source)?);
         if !x.device().is_cuda() {
+            let (x, source) = (layout.view(x)?, layout.view(source)?);
             return with_real!(
                 x.f_kind()?,
-                on_cpu(self, &x, source, &mut layout.view(output)?, inner as usize)
+                on_cpu(self, &x, &source, &mut layout.view(output)?, inner as usize)
             );
         }
+        let x = layout.arranged(x)?;
+        let copy = (!reads_x).then(|| layout.arranged(source)).transpose()?;
+        let source = copy.as_ref().unwrap_or(&x);
         let joins = self == Self::Join;
         let [single, halves] = if joins { [output, source] } else { [source, output] }.map(Tensor::data_ptr);
         // SAFETY: all are dense in one layout, and the check has given the halves twice the channels of the others.

@@ -38,9 +38,9 @@ impl<const N: usize> Wanted<N> {
 }
 
 fn read<const N: usize>(args: &Args) -> Result<[bool; N]> {
-    let wanted = args.ints("wanted")?;
+    let wanted = args.dims("wanted")?;
     require!(wanted.len() == N, "wanted", "{N} flags", wanted.len());
-    Ok(std::array::from_fn(|i| wanted[i] != 0))
+    Ok(std::array::from_fn(|i| wanted[i].get().is_ok_and(|flag| flag != 0)))
 }
 
 /// The outputs of a backward operator with N gradients: `make(index)` for each wanted one.

@@ -56,7 +56,10 @@ pub(crate) fn check_pair(name: &str, values: &[i64], least: i64) -> Result<[i64;
 
 /// An `int[2]` argument, whose length the dispatcher does not check.
 pub(crate) fn pair(args: &Args, name: &str, least: i64) -> Result<[i64; 2]> {
-    check_pair(name, &args.ints(name)?, least)
+    match args.dims(name)? {
+        [down, across] => check_pair(name, &[down.get()?, across.get()?], least),
+        _ => check_pair(name, &args.ints(name)?, least),
+    }
 }
 
 impl Window {

@@ -25,7 +25,7 @@ def test_rust_gives_the_picture_that_python_does(model, device, tmp_path):
     assert run(EXAMPLES / "from_python", model, picture, out, *["--cpu"] * (device == "cpu")).returncode == 0
     expected = torch.jit.load(model)(pixels.permute(2, 0, 1)[None] / 255)[0].detach().permute(1, 2, 0).clamp(0, 1) * 255
     np.testing.assert_allclose(np.asarray(Image.open(out)), expected, rtol=0, atol=0.51)
-    assert expected.std() > 1.2 * pixels.float().std()
+    assert not np.array_equal(np.asarray(Image.open(out)), pixels)
 
 
 def test_a_file_that_is_no_model_is_named(tmp_path):

@@ -40,6 +40,11 @@ CASES = {
     "map_reduce": lambda n, t: (ops.map_reduce.default, ("a * tanh(b)", [t(n, 3), t(3)], "mean", [0])),
     "irnn": lambda n, t: (ops.irnn.default, (t(n, 2, 3, 5), t(4, 2), t(4, 2))),
     "batch_norm": lambda n, t: (ops.batch_norm.default, (t(n, 3, 4, 5), t(3), t(3), 1e-3, 1, None, True)),
+    "batch_norm_relu6": lambda n, t: (ops.batch_norm_relu6.default, (t(n, 3, 4, 5), t(3), t(3))),
+    "batch_norm_eval_relu6": lambda n, t: (
+        ops.batch_norm_eval_relu6.default,
+        (t(n, 3), None, t(3), t(3), leaf(t(3).exp())),
+    ),
     "batch_norm_eval": lambda n, t: (ops.batch_norm_eval.default, (t(n, 3, 4), t(3), None, t(3), leaf(t(3).exp()))),
 }
 # Likewise, and then the tensor to write into.
@@ -80,7 +85,9 @@ def scripted(operator, count, *keywords):
     given = [a for i, a in enumerate(operator._schema.arguments) if i < count or a.name in keywords]
     typed = ", ".join(f"{a.name}: {a.type.annotation_str}" for a in given)
     passed = ", ".join(f"{a.name}={a.name}" for a in given)
-    return torch.jit.CompilationUnit(f"def call({typed}):\n  return torch.ops.{operator.overloadpacket}({passed})\n").call
+    return torch.jit.CompilationUnit(
+        f"def call({typed}):\n  return torch.ops.{operator.overloadpacket}({passed})\n"
+    ).call
 
 
 class OnFirst(torch.nn.Module):

@@ -112,6 +112,42 @@ fn bad_registrations_are_errors() {
     assert_eq!(values(&SCALED_SQUARE.call_for_tensor(&[Tensor::from(1.0).into()]).unwrap()), [2.0]);
 }
 
+/// Breaks the rule that outputs are new: both are its input.
+struct Twice;
+
+impl Operator for Twice {
+    const SCHEMA: &str = "my_ops::twice(Tensor x) -> (Tensor, Tensor)";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        Ok(vec![args.tensor("x")?.shallow_clone(), args.tensor("x")?.shallow_clone()])
+    }
+
+    fn cpu(_: &Args, _: &mut [Tensor]) -> Result<()> {
+        Ok(())
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        pass.set("x", pass.grad(0)? * 10 + pass.grad(1)?)
+    }
+}
+
+#[test]
+fn an_input_given_as_an_output_keeps_its_history_and_an_unused_output_has_zeros() {
+    let (twice, x) = (register::<Twice>().unwrap(), leaf(&Tensor::from(2.0)));
+    for (index, total) in [(0, 10.0), (1, 11.0)] {
+        twice.call(&[(&x).into()]).unwrap()[index].tensors()[0].backward();
+        assert!(x.is_leaf());
+        assert_eq!(values(&x.grad()), [total]);
+    }
+}
+
+#[test]
+fn a_chain_of_100_000_calls_is_dropped_without_recursion() {
+    let x = leaf(&Tensor::from(1.0));
+    let step = |y: Tensor, _| SCALED_SQUARE.call_for_tensor(&[y.into(), 1.0.into()]).unwrap();
+    assert_eq!(values(&(0..100_000).fold(x, step)), [1.0]);
+}
+
 /// Each term times its factor, and the first term's sign.
 struct EveryType;
 

@@ -37,6 +37,8 @@ fn loss_through_everything(path: &Path) -> impl Fn(&Tensor) -> Tensor + use<> {
         let y = tch_ops::msd_conv(&norm.forward_t(&layers.forward(x), true), &filter, None, 2, false);
         let y = tch_ops::col2im(&tch_ops::im2col(&y, [2; 2], Window::default()), None, Window::default());
         let y = tch_ops::batch_norm_eval(&y, None, None, &mean, &var, BatchNormOptions::default());
+        let y =
+            tch_ops::batch_norm_eval_relu6(&norm.forward_relu6_t(&y, true), None, None, &mean, &var, 1e-5, 1);
         let y = tch_ops::permute(&tch_ops::shift(&y, &shifts, None), &[0, 1, 3, 2]);
         let y =
             tch_ops::slice(&tch_ops::matmul(&tch_ops::reshape(&y, &[-1, 8]), &matrix), &[1, -1], &[30, 4]);

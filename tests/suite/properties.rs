@@ -161,7 +161,7 @@ fn irnn(#[values(CPU, CUDA)] device: Device) {
 
 #[rstest]
 fn batch_norm(#[values(CPU, CUDA)] device: Device) {
-    let features = proptest::sample::subsequence(vec!["eval", "affine", "residual", "relu"], 0..=4);
+    let features = proptest::sample::subsequence(vec!["eval", "affine", "residual", "relu", "six"], 0..=4);
     check(
         device,
         (side(40), side(24), vec(side(16), 0..3), 0..4i64, features),

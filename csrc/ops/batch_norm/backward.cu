@@ -53,6 +53,7 @@ struct Backward {
   __device__ __forceinline__ void each(const Walk<N, mode>& walk, const void* grad, const Channel* channels,
                                        Use&& use) const {
     constexpr bool Stored = mask == kStored;
+    const A ceiling = p.norm.ceiling;
     constexpr int kAhead = mode == Mode::Resident ? 4 : mode == Mode::Columns || N * sizeof(T) < 16 ? 4 : 2;
     walk.template each<kAhead>(
         [&](int64_t place, int index) {
@@ -66,7 +67,8 @@ struct Backward {
           if (mask != kNone) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
-              if ((Stored ? output[i] : channels[i % Walk<N, mode>::kLanes].line(x[i])) <= 0) grads[i] = 0;
+              const A y = Stored ? output[i] : channels[i % Walk<N, mode>::kLanes].line(x[i]);
+              if (y <= 0 || (!Stored && y >= ceiling)) grads[i] = 0;
             }
           }
           if (Stored && p.masked_grad) store(static_cast<T*>(p.masked_grad) + place, narrow<T>(grads));

@@ -57,7 +57,7 @@ struct Line {
 
 struct Normalisation {
   PerChannel weight, bias, mean, var;
-  double eps;
+  double eps, ceiling;  // the ReLU's, or NaN, which no value reaches
 
   template <class A>
   __device__ A inverse_deviation(A variance) const {

@@ -86,6 +86,7 @@ struct Forward {
   __device__ __forceinline__ void map(const Walk<N, mode>& walk, const Constants* lines) const {
     constexpr int kLanes = Walk<N, mode>::kLanes,
                   kAhead = mode == Mode::Columns || N * sizeof(T) < 16 ? 8 : 4;
+    const A ceiling = p.norm.ceiling;
     auto run = [&](auto adds) {
       walk.template each<(mode == Mode::Resident ? 4
                           : adds()               ? kAhead / 2
@@ -101,7 +102,10 @@ struct Forward {
             for (int i = 0; i < N; ++i) {
               values[i] = lines[i % kLanes](values[i]);
               if (adds) values[i] += residual[i];
-              if (p.relu) values[i] = relu(values[i]);
+            }
+            if (p.relu) {
+#pragma unroll
+              for (int i = 0; i < N; ++i) values[i] = values[i] > ceiling ? ceiling : relu(values[i]);
             }
             store(static_cast<T*>(p.output) + place, narrow<T>(values));
           });

@@ -173,10 +173,10 @@ pub fn forward<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
         host::assign(&mut mean.shallow_clone(), &means)?;
         host::assign(&mut var.shallow_clone(), &vars)?;
     }
-    let lines = Line::<F>::all(pass.per_channel, settings)?;
+    let (lines, ceiling) = (Line::<F>::all(pass.per_channel, settings)?, F::rounded(settings.ceiling));
     data.map(&mut settings.layout.view(pass.output)?, inputs, &lines, move |line, [x, _, residual]| {
         let y = line.at(x) + residual.unless(!adds);
-        y.unless(relu & (y <= F::zero()))
+        if y > ceiling { ceiling } else { y.unless(relu & (y <= F::zero())) }
     })
 }
 
@@ -185,9 +185,12 @@ pub fn backward<F: Real>(settings: &Settings, mut pass: Reverse) -> Result<()> {
     let (x, grad, output) = (read(pass.x)?, read(pass.grad)?, pass.output.map(read).transpose()?);
     let (inputs, is_stored, relu) =
         ([&x[..], &grad, output.as_ref().unwrap_or(&x)], output.is_some(), settings.relu);
-    let lines = Line::<F>::all(pass.per_channel, settings)?;
+    let (lines, ceiling) = (Line::<F>::all(pass.per_channel, settings)?, F::rounded(settings.ceiling));
     let masked = move |line: Line<F>, [x, grad, output]: [F; 3]| {
-        grad.unless(relu & (is_stored & (output <= F::zero()) | !is_stored & (line.at(x) <= F::zero())))
+        let y = line.at(x);
+        grad.unless(
+            relu & (is_stored & (output <= F::zero()) | !is_stored & ((y <= F::zero()) | (y >= ceiling))),
+        )
     };
 
     let sums = data.sum(inputs, &lines, move |line, values| {

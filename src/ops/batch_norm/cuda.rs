@@ -1,6 +1,7 @@
 //! Splits the work for the kernels of `csrc/ops/batch_norm`, which describe each field.
 
 use std::ffi::c_void;
+use std::ptr;
 
 use tch::{Kind, Tensor};
 
@@ -8,6 +9,7 @@ use super::plan::Settings;
 use super::{Forward, Reverse};
 use crate::Result;
 use crate::cuda::launch::{PROCESSORS, Target, address, ceil_div, kernel};
+use crate::dispatch::empty;
 use crate::ops::check::accumulator;
 
 #[repr(C)]
@@ -30,7 +32,7 @@ impl PerChannel {
     fn of(tensor: Option<&Tensor>) -> Self {
         Self {
             data: address(tensor),
-            is_wide: tensor.is_some_and(|tensor| tensor.kind() == accumulator(tensor.kind())).into(),
+            is_wide: tensor.map(Tensor::kind).is_some_and(|kind| kind == accumulator(kind)).into(),
         }
     }
 }
@@ -40,6 +42,7 @@ struct Common {
     split: Split,
     per_channel: [PerChannel; 4],
     eps: f64,
+    ceiling: f64,
 }
 
 #[repr(C)]
@@ -96,43 +99,50 @@ fn divide([outer, channels, inner]: [i64; 3], element_bytes: i64, kept: i64) -> 
 }
 
 impl Common {
-    /// Also returns the tensors that own its memory.
+    /// Also returns the tensors that own its memory, the last of which starts with room for `spare` pairs of f64.
     fn new(
         settings: &Settings,
         x: &Tensor,
         per_channel: [Option<&Tensor>; 4],
         sums: bool,
         kept: i64,
-    ) -> Result<(Self, Vec<Option<Tensor>>)> {
+        spare: i64,
+    ) -> Result<(Self, [Option<Tensor>; 5])> {
         let sizes @ [outer, channels, inner] = settings.sizes;
         let (by_columns, parts) = divide(sizes, x.f_kind()?.elt_size_in_bytes() as i64, kept);
-        let mut owners = per_channel
-            .iter()
-            .map(|tensor| tensor.map(Tensor::f_contiguous).transpose())
-            .collect::<Result<Vec<_>, _>>()?;
-        let may_wait = !by_columns && parts <= 2 * PROCESSORS;
-        let (shape, options) =
-            ([parts, channels, if by_columns { inner } else { 1 }, 2], (Kind::Double, x.device()));
-        let partials =
-            || if may_wait { Tensor::f_zeros(shape, options) } else { Tensor::f_empty(shape, options) };
-        owners.push((sums && (by_columns || parts > 1)).then(partials).transpose()?);
+        let mut owners = [const { None }; 5];
+        for (owner, tensor) in owners.iter_mut().zip(per_channel) {
+            *owner = tensor.filter(|tensor| !tensor.is_contiguous()).map(Tensor::f_contiguous).transpose()?;
+        }
+        let (may_wait, has_partials) =
+            (!by_columns && parts <= 2 * PROCESSORS, sums && (by_columns || parts > 1));
+        let pairs =
+            spare + if has_partials { parts * channels * if by_columns { inner } else { 1 } } else { 0 };
+        owners[4] = (pairs > 0).then(|| empty(x, &[(2 * pairs).into()], Kind::Double)).transpose()?;
+        if let Some(scratch) = owners[4].as_mut().filter(|_| has_partials && may_wait) {
+            let _ = scratch.f_zero_()?;
+        }
         let split = Split {
             sizes,
-            partials: address(owners[4].as_ref()),
+            partials: if has_partials {
+                address(owners[4].as_ref()).wrapping_byte_add(16 * spare as usize)
+            } else {
+                ptr::null_mut()
+            },
             inverse_count: 1.0 / (outer * inner) as f64,
             parts: parts as i32,
             by_columns: by_columns.into(),
             may_wait: may_wait.into(),
         };
-        let per_channel = std::array::from_fn(|i| PerChannel::of(owners[i].as_ref()));
-        Ok((Self { split, per_channel, eps: settings.eps }, owners))
+        let per_channel = std::array::from_fn(|i| PerChannel::of(owners[i].as_ref().or(per_channel[i])));
+        Ok((Self { split, per_channel, eps: settings.eps, ceiling: settings.ceiling }, owners))
     }
 }
 
 pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
-    let x = settings.layout.dense(pass.x)?;
-    let residual = pass.residual.map(|residual| settings.layout.dense(residual)).transpose()?;
-    let (common, _owners) = Common::new(settings, &x, pass.per_channel, pass.training, 1)?;
+    let x = settings.layout.arranged(pass.x)?;
+    let residual = pass.residual.map(|residual| settings.layout.arranged(residual)).transpose()?;
+    let (common, _owners) = Common::new(settings, &x, pass.per_channel, pass.training, 1, 0)?;
     let params = ForwardParams {
         common,
         x: x.data_ptr(),
@@ -146,12 +156,17 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
 }
 
 pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
-    let (x, grad) = (settings.layout.dense(pass.x)?, settings.layout.dense(pass.grad)?);
-    let output = pass.output.map(|output| settings.layout.dense(output)).transpose()?;
+    let (x, grad) = (settings.layout.arranged(pass.x)?, settings.layout.arranged(pass.grad)?);
+    let output = pass.output.map(|output| settings.layout.arranged(output)).transpose()?;
     let sums = pass.training || output.is_some() || pass.per_channel_gradients.iter().any(Option::is_some);
-    let (common, _owners) = Common::new(settings, &x, pass.per_channel, sums, 2)?;
-    let options = (accumulator(x.f_kind()?), x.device());
-    let corrections = pass.training.then(|| Tensor::f_empty([settings.sizes[1], 2], options)).transpose()?;
+    let (common, [_weight, _bias, _mean, _var, scratch]) = Common::new(
+        settings,
+        &x,
+        pass.per_channel,
+        sums,
+        2,
+        if pass.training { settings.sizes[1] } else { 0 },
+    )?;
     let params = BackwardParams {
         common,
         grad: grad.data_ptr(),
@@ -161,7 +176,7 @@ pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
         masked_grad: address(output.as_ref().and(pass.masked_grad.as_ref().or(pass.x_gradient.as_ref()))),
         x_gradient: address(pass.x_gradient.as_ref()),
         gradients: pass.per_channel_gradients.each_ref().map(|gradient| PerChannel::of(gradient.as_ref())),
-        corrections: address(corrections.as_ref()),
+        corrections: address(scratch.as_ref().filter(|_| pass.training)),
         relu: settings.relu.into(),
         sums: sums.into(),
     };

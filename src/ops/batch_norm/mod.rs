@@ -1,10 +1,10 @@
-//! Batch normalisation, fused with a residual and a ReLU.
+//! Batch normalisation, fused with a residual and a ReLU, or with a ReLU6.
 
 mod cpu;
 mod cuda;
 mod plan;
 
-use plan::Plan;
+use plan::{Activation, Plan};
 use tch::Tensor;
 
 use super::host::with_real;
@@ -61,7 +61,7 @@ pub fn f_batch_norm(
     bias: Option<&Tensor>,
     options: BatchNormOptions,
 ) -> Result<(Tensor, Tensor, Tensor)> {
-    exactly(Train::call(&options.after([Some(x), weight, bias]))?).map(Into::into)
+    exactly(Train::<false>::call(&options.after([Some(x), weight, bias]))?).map(Into::into)
 }
 panicking!(batch_norm = f_batch_norm(x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, options: BatchNormOptions) -> (Tensor, Tensor, Tensor));
 
@@ -82,9 +82,58 @@ pub fn f_batch_norm_eval(
     var: &Tensor,
     options: BatchNormOptions,
 ) -> Result<Tensor> {
-    Eval::call_one(&options.after([Some(x), weight, bias, Some(mean), Some(var)]))
+    Eval::<false>::call_one(&options.after([Some(x), weight, bias, Some(mean), Some(var)]))
 }
 panicking!(batch_norm_eval = f_batch_norm_eval(x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, mean: &Tensor, var: &Tensor, options: BatchNormOptions) -> Tensor);
+
+/// [`f_batch_norm`] followed by MobileNet's `min(relu(y), 6)`, in the same pass over memory.
+///
+/// ```
+/// let (x, weight) = (tch::Tensor::from_slice(&[1.0, 5.0]).view([2, 1]), tch::Tensor::from_slice(&[9.0]));
+/// let (y, _mean, _var) = tch_ops::f_batch_norm_relu6(&x, Some(&weight), None, 1e-5, 1)?;
+/// assert_eq!(Vec::<f64>::try_from(y.view(-1))?, [0., 6.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_batch_norm_relu6(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    eps: f64,
+    channel_dim: i64,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    exactly(Train::<true>::call(&[x.into(), weight.into(), bias.into(), eps.into(), channel_dim.into()])?)
+        .map(Into::into)
+}
+panicking!(batch_norm_relu6 = f_batch_norm_relu6(x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64, channel_dim: i64) -> (Tensor, Tensor, Tensor));
+
+/// [`f_batch_norm_relu6`] with given statistics, which get gradients if they ask.
+///
+/// ```
+/// let one = |value: f64| tch::Tensor::from_slice(&[value]);
+/// let y = tch_ops::f_batch_norm_eval_relu6(&one(21.0).view([1, 1]), None, None, &one(1.0), &one(4.0), 1e-5, 1)?;
+/// assert_eq!(y.double_value(&[0, 0]), 6.0);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
+pub fn f_batch_norm_eval_relu6(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    mean: &Tensor,
+    var: &Tensor,
+    eps: f64,
+    channel_dim: i64,
+) -> Result<Tensor> {
+    Eval::<true>::call_one(&[
+        x.into(),
+        weight.into(),
+        bias.into(),
+        mean.into(),
+        var.into(),
+        eps.into(),
+        channel_dim.into(),
+    ])
+}
+panicking!(batch_norm_eval_relu6 = f_batch_norm_eval_relu6(x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, mean: &Tensor, var: &Tensor, eps: f64, channel_dim: i64) -> Tensor);
 
 /// Moves the running mean and unbiased variance toward the statistics that [`f_batch_norm`] gave for `x`.
 pub(crate) fn update_running(
@@ -111,6 +160,23 @@ struct Forward<'a> {
     training: bool,
 }
 
+/// What follows the normalisation. The operators with a ReLU6 have no arguments for it.
+#[derive(Clone, Copy)]
+struct Ending<'a> {
+    residual: Option<&'a Tensor>,
+    activation: Activation,
+}
+
+impl<'a> Ending<'a> {
+    fn of(args: &'a Args, is_relu6: bool) -> Result<Self> {
+        if is_relu6 {
+            return Ok(Self { residual: None, activation: Activation::Relu6 });
+        }
+        let activation = if args.bool("relu")? { Activation::Relu } else { Activation::None };
+        Ok(Self { residual: args.optional_tensor("residual")?, activation })
+    }
+}
+
 impl<'a> Forward<'a> {
     fn outputs(args: &Args, training: bool) -> Result<Vec<Tensor>> {
         let (plan, x) = (Plan::of(args)?, args.tensor("x")?);
@@ -125,7 +191,7 @@ impl<'a> Forward<'a> {
         Ok(outputs)
     }
 
-    fn run(args: &'a Args, outputs: &'a [Tensor]) -> Result<()> {
+    fn run(args: &'a Args, outputs: &'a [Tensor], is_relu6: bool) -> Result<()> {
         let (x, training) = (args.tensor("x")?, outputs.len() == 3);
         if x.numel() == 0 {
             return Ok(outputs[1..]
@@ -136,14 +202,9 @@ impl<'a> Forward<'a> {
             if training { [&outputs[1], &outputs[2]] } else { [args.tensor("mean")?, args.tensor("var")?] };
         let per_channel =
             [args.optional_tensor("weight")?, args.optional_tensor("bias")?, Some(mean), Some(var)];
-        let this = Self {
-            x,
-            per_channel,
-            residual: args.optional_tensor("residual")?,
-            output: &outputs[0],
-            training,
-        };
-        let settings = Plan::of(args)?.settings(args)?;
+        let Ending { residual, activation } = Ending::of(args, is_relu6)?;
+        let this = Self { x, per_channel, residual, output: &outputs[0], training };
+        let settings = Plan::of(args)?.settings(args, activation)?;
         if x.device().is_cuda() {
             cuda::forward(&settings, &this)
         } else {
@@ -151,17 +212,18 @@ impl<'a> Forward<'a> {
         }
     }
 
-    /// Whether the backward pass needs the output to tell where the ReLU passed.
-    fn keeps_output(args: &Args) -> Result<bool> {
-        Ok(args.bool("relu")? && args.has("residual")?)
+    fn saves(args: &Args, is_relu6: bool) -> Result<Saves> {
+        let (ending, saves) =
+            (Ending::of(args, is_relu6)?, Saves::nothing().argument("x").argument("weight").argument("bias"));
+        // After a residual, only the output tells where the ReLU passed.
+        Ok(if ending.residual.is_some() && ending.activation == Activation::Relu {
+            saves.output(0)
+        } else {
+            saves
+        })
     }
 
-    fn saves(args: &Args) -> Result<Saves> {
-        let saves = Saves::nothing().argument("x").argument("weight").argument("bias");
-        Ok(if Self::keeps_output(args)? { saves.output(0) } else { saves })
-    }
-
-    fn backward(pass: &mut Backward, training: bool) -> Result<()> {
+    fn backward(pass: &mut Backward, training: bool, is_relu6: bool) -> Result<()> {
         let (args, output) = (pass.args(), pass.output(0).ok());
         let [mean, var] = if training {
             [pass.output(1)?, pass.output(2)?]
@@ -181,49 +243,59 @@ impl<'a> Forward<'a> {
             output.into(),
             args.float("eps")?.into(),
             args.int("channel_dim")?.into(),
-            args.bool("relu")?.into(),
+            (Ending::of(args, is_relu6)?.activation as i64).into(),
             training.into(),
             wanted.flags(),
         ])?;
-        if masked.is_empty() && pass.needs("residual")? {
+        if !is_relu6 && masked.is_empty() && pass.needs("residual")? {
             pass.set("residual", pass.grad(0)?.shallow_clone())?;
         }
         wanted.deliver(pass, gradients)
     }
 }
 
-pub struct Train;
+pub struct Train<const RELU6: bool>;
 
-impl Operator for Train {
-    const SCHEMA: &str = "tch_ops::batch_norm(Tensor x, Tensor? weight, Tensor? bias, float eps=1e-05, \
-                          int channel_dim=1, Tensor? residual=None, bool relu=False) -> (Tensor, Tensor, Tensor)";
+impl<const RELU6: bool> Operator for Train<RELU6> {
+    const SCHEMA: &str = if RELU6 {
+        "tch_ops::batch_norm_relu6(Tensor x, Tensor? weight, Tensor? bias, float eps=1e-05, int channel_dim=1) \
+         -> (Tensor, Tensor, Tensor)"
+    } else {
+        "tch_ops::batch_norm(Tensor x, Tensor? weight, Tensor? bias, float eps=1e-05, \
+         int channel_dim=1, Tensor? residual=None, bool relu=False) -> (Tensor, Tensor, Tensor)"
+    };
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         Forward::outputs(args, true)
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs)
+        Forward::run(args, outputs, RELU6)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs)
+        Forward::run(args, outputs, RELU6)
     }
 
     fn saves(args: &Args) -> Result<Saves> {
-        Ok(Forward::saves(args)?.output(1).output(2).non_differentiable(1).non_differentiable(2))
+        Ok(Forward::saves(args, RELU6)?.output(1).output(2).non_differentiable(1).non_differentiable(2))
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        Forward::backward(pass, true)
+        Forward::backward(pass, true, RELU6)
     }
 }
 
-pub struct Eval;
+pub struct Eval<const RELU6: bool>;
 
-impl Operator for Eval {
-    const SCHEMA: &str = "tch_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, \
-                          float eps=1e-05, int channel_dim=1, Tensor? residual=None, bool relu=False) -> Tensor";
+impl<const RELU6: bool> Operator for Eval<RELU6> {
+    const SCHEMA: &str = if RELU6 {
+        "tch_ops::batch_norm_eval_relu6(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, \
+         float eps=1e-05, int channel_dim=1) -> Tensor"
+    } else {
+        "tch_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, \
+         float eps=1e-05, int channel_dim=1, Tensor? residual=None, bool relu=False) -> Tensor"
+    };
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         args.tensor("mean").and(args.tensor("var"))?;
@@ -231,19 +303,19 @@ impl Operator for Eval {
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs)
+        Forward::run(args, outputs, RELU6)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs)
+        Forward::run(args, outputs, RELU6)
     }
 
     fn saves(args: &Args) -> Result<Saves> {
-        Ok(Forward::saves(args)?.argument("mean").argument("var"))
+        Ok(Forward::saves(args, RELU6)?.argument("mean").argument("var"))
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        Forward::backward(pass, false)
+        Forward::backward(pass, false, RELU6)
     }
 }
 
@@ -266,7 +338,7 @@ pub struct Gradients;
 
 impl Operator for Gradients {
     const SCHEMA: &str = "tch_ops::_batch_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor mean, \
-                          Tensor var, Tensor? output, float eps, int channel_dim, bool relu, bool training, \
+                          Tensor var, Tensor? output, float eps, int channel_dim, int activation, bool training, \
                           int[] wanted) -> Tensor[]";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
@@ -299,7 +371,12 @@ impl Operator for Gradients {
             masked_grad,
             per_channel_gradients,
         };
-        let settings = Plan::of(args)?.settings(args)?;
+        let number = args.int("activation")?;
+        let activation = [Activation::None, Activation::Relu, Activation::Relu6]
+            .into_iter()
+            .find(|&known| known as i64 == number);
+        let activation = activation.ok_or_else(|| Error::argument("activation", "0, 1 or 2", number))?;
+        let settings = Plan::of(args)?.settings(args, activation)?;
         if x.device().is_cuda() {
             cuda::backward(&settings, pass)
         } else {
@@ -312,7 +389,10 @@ impl Operator for Gradients {
     }
 
     fn backward(_: &mut Backward) -> Result<()> {
-        Err(Error::new("batch_norm has no second derivative, nor has batch_norm_eval"))
+        Err(Error::new(
+            "batch_norm has no second derivative, nor have batch_norm_eval, batch_norm_relu6 and \
+             batch_norm_eval_relu6",
+        ))
     }
 }
 

@@ -3,16 +3,23 @@
 use tch::{Kind, Tensor};
 
 use crate::Result;
-use crate::dispatch::{Args, Dim};
+use crate::dispatch::{Args, Dim, Dims};
 use crate::error::require;
 use crate::ops::check;
 use crate::ops::layout::Layout;
 
 pub struct Plan {
     pub kind: Kind,
-    shape: Vec<Dim>,
+    shape: Dims,
     axis: usize,
     layout: Layout,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Activation {
+    None,
+    Relu,
+    Relu6,
 }
 
 /// What the two devices' paths need besides tensors. In `layout`, the data is `[outer][channels][inner]`.
@@ -21,6 +28,8 @@ pub struct Settings {
     pub sizes: [i64; 3],
     pub eps: f64,
     pub relu: bool,
+    /// Where the ReLU levels off. If it never does, NaN, which no value reaches.
+    pub ceiling: f64,
 }
 
 impl Plan {
@@ -73,8 +82,14 @@ impl Plan {
         self.layout.empty(like, &self.shape, self.kind)
     }
 
-    pub fn settings(&self, args: &Args) -> Result<Settings> {
+    pub fn settings(&self, args: &Args, activation: Activation) -> Result<Settings> {
         let sizes = self.layout.around(&args.tensor("x")?.size(), self.axis);
-        Ok(Settings { layout: self.layout, sizes, eps: args.float("eps")?, relu: args.bool("relu")? })
+        Ok(Settings {
+            layout: self.layout,
+            sizes,
+            eps: args.float("eps")?,
+            relu: activation != Activation::None,
+            ceiling: if activation == Activation::Relu6 { 6.0 } else { f64::NAN },
+        })
     }
 }

@@ -86,7 +86,7 @@ pub fn forward(plan: &Plan, bias: Option<&Tensor>, output: &Tensor) -> Result<()
     if output.numel() == 0 {
         return Ok(());
     }
-    let (x, weight) = (plan.layout.dense(plan.x)?, plan.weight.f_contiguous()?);
+    let (x, weight) = (plan.layout.arranged(plan.x)?, plan.weight.f_contiguous()?);
     let bias = bias.map(Tensor::f_contiguous).transpose()?;
     // SAFETY: all are dense, and the plan has checked their shapes.
     unsafe {
@@ -101,13 +101,14 @@ pub fn backward(
     [x_gradient, weight_gradient, bias_gradient]: Gradients,
 ) -> Result<()> {
     // All copies are made first, and live to the end, because the two launches overlap.
-    let (grad, weight, target) = (plan.layout.dense(grad)?, plan.weight.f_contiguous()?, Target::of(grad)?);
+    let (grad, weight, target) =
+        (plan.layout.arranged(grad)?, plan.weight.f_contiguous()?, Target::of(grad)?);
     let (mut launches, mut owners) = (vec![], vec![]);
     if let Some(gradient) = &x_gradient {
         launches.push(Params::new(plan, Pass::InputGradient, [gradient, &grad], [Some(&weight), None])?);
     }
     if weight_gradient.is_some() || bias_gradient.is_some() {
-        let (x, wide) = (plan.layout.dense(plan.x)?, accumulator(plan.kind));
+        let (x, wide) = (plan.layout.arranged(plan.x)?, accumulator(plan.kind));
         // The partial sums take under a tenth of the input, unless that is small.
         let room = (x.numel() * plan.kind.elt_size_in_bytes() / 11).max(3 << 19) / wide.elt_size_in_bytes();
         let part = plan.filters * (plan.kernel[0] * plan.kernel[1] + 1);

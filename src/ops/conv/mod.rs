@@ -18,7 +18,7 @@ use super::wanted::{self, Wanted};
 use super::window::Window;
 use super::{Builtin, check, panicking};
 use crate::Result;
-use crate::dispatch::{Args, Backward, Operator, Saves, empty, shape};
+use crate::dispatch::{Args, Backward, Operator, Saves, empty, sizes};
 
 /// The settings of [`f_conv2d`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -245,8 +245,8 @@ impl Operator for ConvBackward {
         let plan = Self::plan(args)?;
         check::has_kind_and_shape("grad", args.tensor("grad")?, plan.kind, &plan.output_shape)?;
         wanted::allocate::<3>(args, |index| match index {
-            0 => plan.layout.empty(plan.x, &shape(plan.x)?, plan.kind),
-            1 => Layout::of(plan.weight)?.empty(plan.x, &shape(plan.weight)?, plan.kind),
+            0 => plan.layout.empty(plan.x, &sizes(plan.x)?, plan.kind),
+            1 => Layout::of(plan.weight)?.empty(plan.x, &sizes(plan.weight)?, plan.kind),
             _ => empty(plan.x, &plan.output_shape[1..2], plan.kind),
         })
     }

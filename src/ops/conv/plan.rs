@@ -23,7 +23,8 @@ pub struct Plan<'a> {
     pub filters: i64,
     pub groups: i64,
     pub is_depthwise: bool,
-    pub output_shape: Vec<Dim>,
+    pub sides: [Dim; 2],
+    pub output_shape: [Dim; 4],
 }
 
 impl<'a> Plan<'a> {
@@ -36,7 +37,7 @@ impl<'a> Plan<'a> {
         let (kind, shape) = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?;
         check::has_kind("weight", weight, kind)?;
         let sizes = check::floating_shape("weight", weight, 4..=4, "[filters, C / groups, kh, kw]")?.1;
-        let sizes = sizes.iter().map(Dim::get).collect::<Result<Vec<_>>>()?;
+        let sizes = [sizes[0].get()?, sizes[1].get()?, sizes[2].get()?, sizes[3].get()?];
         let (channels, filters) = (shape[1].get()?, sizes[0]);
         require!((1..=MAX_COUNT).contains(&channels), "x", "1 to {MAX_COUNT} channels", channels);
         // One channel with many filters is a stem, which the tensor cores serve better.
@@ -65,7 +66,7 @@ impl<'a> Plan<'a> {
             Layout::Contiguous if channels == 1 => Layout::of(weight)?,
             layout => layout,
         };
-        let output_shape = vec![shape[0].clone(), filters.into(), height, width];
+        let output_shape = [shape[0].clone(), filters.into(), height, width];
         Ok(Self {
             x,
             weight,
@@ -77,6 +78,7 @@ impl<'a> Plan<'a> {
             filters,
             groups,
             is_depthwise,
+            sides: [shape[2].clone(), shape[3].clone()],
             output_shape,
         })
     }
@@ -89,6 +91,6 @@ impl<'a> Plan<'a> {
     }
 
     pub fn axes(&self) -> Result<[Axis; 2]> {
-        self.window.axes("x", &self.x.size()[2..], self.kernel)
+        self.window.axes("x", &[self.sides[0].get()?, self.sides[1].get()?], self.kernel)
     }
 }

@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::program::{Form, Program, Recipe, Reduction};
 use super::{cpu, cuda};
-use crate::dispatch::{Args, Dim, shape};
+use crate::dispatch::{Args, Dim, Dims, sizes};
 use crate::error::require;
 use crate::ops::check::{self, Name};
 use crate::ops::layout::Layout;
@@ -23,7 +23,7 @@ pub struct Broadcast<'a> {
     /// The input that gives the results their type and device.
     pub lead: &'a Tensor,
     pub kind: Kind,
-    pub shape: Vec<Dim>,
+    pub shape: Dims,
 }
 
 impl<'a> Broadcast<'a> {
@@ -37,13 +37,13 @@ impl<'a> Broadcast<'a> {
         let own = &inputs[..exact.min(inputs.len())];
         let lead = own.iter().find(|input| !is_scalar(input)).or(own.first());
         let lead = *lead.ok_or_else(|| Error::argument("inputs", "a tensor", "none"))?;
-        let (kind, mut common) = (lead.f_kind()?, vec![]);
+        let (kind, mut common) = (lead.f_kind()?, Dims::new());
         for (index, input) in inputs.iter().enumerate() {
             let own = check::floating(name(index), input)?;
             if !is_scalar(input) && (index < exact || own != check::accumulator(kind)) {
                 check::has_kind(name(index), input, kind)?;
             }
-            let sizes = shape(input)?;
+            let sizes = sizes(input)?;
             if index == 0 {
                 common = sizes;
                 continue;
@@ -65,7 +65,7 @@ impl<'a> Broadcast<'a> {
             return Layout::of(only);
         }
         for input in self.inputs.iter().filter(|input| input.dim() == self.shape.len() && input.dim() >= 3) {
-            if crate::dispatch::same_shape(&shape(input)?, &self.shape)? {
+            if crate::dispatch::same_shape(&sizes(input)?, &self.shape)? {
                 return Layout::of(input);
             }
         }
@@ -118,9 +118,9 @@ pub fn named_axes(args: &Args, count: usize) -> Result<Vec<bool>> {
 }
 
 /// Aligned at the last axis; `None` if they do not fit.
-pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Option<Vec<Dim>>> {
+pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Option<Dims>> {
     let (longer, shorter) = if a.len() < b.len() { (b, a) } else { (a, b) };
-    let mut common = longer.to_vec();
+    let mut common = Dims::from(longer);
     for (size, other) in common.iter_mut().rev().zip(shorter.iter().rev()) {
         if size.equals(1)? {
             *size = other.clone();

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::dispatch::{Args, Dim, empty, shape};
+use crate::dispatch::{Args, Dim, Dims, empty, sizes};
 use crate::error::require;
 use crate::ops::check::{self, Name};
 use crate::{Error, Result};
@@ -21,7 +21,7 @@ pub struct Layer<'a> {
 
 pub struct Plan<'a> {
     pub kind: Kind,
-    shape: Vec<Dim>,
+    shape: Dims,
     pub layers: Vec<Layer<'a>>,
 }
 
@@ -60,7 +60,7 @@ impl<'a> Plan<'a> {
     /// For the backward pass, which has the block's output but not its input.
     pub fn of_block_output(args: &'a Args) -> Result<Self> {
         let mut plan = Self::without_layers("output", args.tensor("output")?)?;
-        let first = args.tensors("weights")?.first().map(shape).transpose()?;
+        let first = args.tensors("weights")?.first().map(sizes).transpose()?;
         let inputs = first.and_then(|shape| shape.get(1).cloned()).unwrap_or(0.into());
         let got = std::mem::replace(&mut plan.shape[1], inputs);
         let plan = plan.with_layers(args)?;
@@ -93,7 +93,7 @@ impl<'a> Plan<'a> {
 
     fn add_layer(&mut self, weight: &'a Tensor, dilation: i64, index: Option<usize>) -> Result<()> {
         let name = |one| Name { one, index };
-        let (first_slot, got) = (self.slots(), shape(weight)?);
+        let (first_slot, got) = (self.slots(), sizes(weight)?);
         let channels = (&self.shape[1] + first_slot).get()?;
         let width = got.first().map_or(Ok(1), Dim::get)?.max(1);
         let expected = [width, channels, 3, 3, 3].map(Dim::from);
@@ -126,7 +126,7 @@ impl<'a> Plan<'a> {
         self.input_channels() + self.slots()
     }
 
-    pub fn shape_with(&self, channels: i64) -> Vec<Dim> {
+    pub fn shape_with(&self, channels: i64) -> Dims {
         let mut shape = self.shape.clone();
         shape[1] = channels.into();
         shape
@@ -160,8 +160,8 @@ impl Gradients {
     pub fn allocate(plan: &Plan, args: &Args) -> Result<Vec<Tensor>> {
         let (grad, wanted, count) = (args.tensor("grad")?, args.ints("wanted")?, plan.layers.len() + 2);
         require!(wanted.len() == count, "wanted", "{count} flags", wanted.len());
-        let shapes = [Ok(plan.shape.clone()), Ok(vec![plan.slots().into()])];
-        let shapes = shapes.into_iter().chain(plan.layers.iter().map(|layer| shape(layer.weight)));
+        let shapes = [Ok(plan.shape.clone()), Ok(Dims::from_elem(plan.slots().into(), 1))];
+        let shapes = shapes.into_iter().chain(plan.layers.iter().map(|layer| sizes(layer.weight)));
         shapes
             .zip(wanted)
             .filter(|&(_, flag)| flag != 0)

@@ -128,21 +128,24 @@ impl Product {
     /// # Safety
     /// Every element that the indices reach is memory of the machine's device, type and stream.
     pub unsafe fn run(&self, machine: &Machine) -> Result<()> {
-        let plan = |product: &Self| hopper::Plan::of(product, machine);
-        let mut plans = vec![];
-        if has_hopper_kernel(machine)? {
-            plans.extend(plan(self));
-            if plans.is_empty() && self.may_take_turns() {
-                let each = (0..self.batch[0]).map(|index| plan(&self.one_of_batch(index, machine)));
-                plans = each.collect::<Option<_>>().unwrap_or_default();
-            }
-        }
-        // SAFETY: both ways read and write what the caller vouches for.
+        let (plan, has_kernel) =
+            (|product: &Self| hopper::Plan::of(product, machine), has_hopper_kernel(machine)?);
+        let in_turns = || {
+            (0..self.batch[0])
+                .map(|index| plan(&self.one_of_batch(index, machine)))
+                .collect::<Option<Vec<_>>>()
+        };
+        // SAFETY: all three ways read and write what the caller vouches for.
         unsafe {
-            if plans.is_empty() {
-                gather::run(self, machine)
-            } else {
+            if has_kernel && let Some(whole) = plan(self) {
+                whole.run(machine)
+            } else if has_kernel
+                && self.may_take_turns()
+                && let Some(plans) = in_turns()
+            {
                 plans.iter().try_for_each(|plan| plan.run(machine))
+            } else {
+                gather::run(self, machine)
             }
         }
     }

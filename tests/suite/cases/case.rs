@@ -142,7 +142,9 @@ impl Case {
         for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
             let what = format!("{}, {what}, {:?}, {name}", self.operator, got.kind());
             // Batch norm turns equal values into zeros. Rounding is then measured by the inputs, which are near 1.
-            if self.operator == "batch_norm" && expected.abs().max().double_value(&[]) < 1e-12 {
+            if matches!(self.operator, "batch_norm" | "batch_norm_relu6")
+                && expected.abs().max().double_value(&[]) < 1e-12
+            {
                 assert_within(&what, &(as_f64(got) + 1), &(expected + 1), tolerance(got.kind()));
             } else {
                 assert_close(&what, got, expected);

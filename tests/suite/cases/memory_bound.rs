@@ -37,11 +37,11 @@ pub fn irnn(shape: &[i64]) -> Case {
     Case { twice_differentiable: false, ..case }
 }
 
-/// `features` holds any of `eval`, `affine`, `residual` and `relu`.
+/// `features` holds any of `eval`, `affine`, `residual` and `relu`, or `six` for the operators with a ReLU6 instead of the last two.
 /// The inputs are x, then the mean and the variance, the weight and the bias, and the residual, where present.
 pub fn batch_norm(shape: &[i64], channel_dim: i64, features: &str) -> Case {
-    let [eval, affine, residual, relu] =
-        ["eval", "affine", "residual", "relu"].map(|word| features.contains(word));
+    let [eval, affine, six] = ["eval", "affine", "six"].map(|word| features.contains(word));
+    let [residual, relu] = ["residual", "relu"].map(|word| !six && features.contains(word));
     let channels = [shape[channel_dim.rem_euclid(shape.len() as i64) as usize]];
     let mut inputs = vec![Input { mean: 0.5, ..data(shape) }];
     inputs.extend(
@@ -49,30 +49,56 @@ pub fn batch_norm(shape: &[i64], channel_dim: i64, features: &str) -> Case {
             .into_iter()
             .flatten(),
     );
-    let first_affine = inputs.len();
-    inputs
-        .extend(affine.then(|| [parameter(&channels, 1.0), parameter(&channels, 0.5)]).into_iter().flatten());
+    // Large enough to pass 6.
+    let (first_affine, scale) = (inputs.len(), if six { 6.0 } else { 1.0 });
+    inputs.extend(
+        affine
+            .then(|| [parameter(&channels, scale), parameter(&channels, scale / 2.0)])
+            .into_iter()
+            .flatten(),
+    );
     inputs.extend(residual.then(|| data(shape)));
 
     let options = BatchNormOptions { eps: 0.01, channel_dim, residual: None, relu };
     let call = move |t: &[Tensor]| {
         let [weight, bias] = [0, 1].map(|i| affine.then(|| &t[first_affine + i]));
         let options = BatchNormOptions { residual: t.last().filter(|_| residual), ..options };
-        if eval {
-            return Ok(vec![tch_ops::f_batch_norm_eval(&t[0], weight, bias, &t[1], &t[2], options)?]);
+        let three = |outputs| <[_; 3]>::from(outputs).into();
+        match (eval, six) {
+            (true, false) => {
+                Ok(vec![tch_ops::f_batch_norm_eval(&t[0], weight, bias, &t[1], &t[2], options)?])
+            }
+            (true, true) => Ok(vec![tch_ops::f_batch_norm_eval_relu6(
+                &t[0],
+                weight,
+                bias,
+                &t[1],
+                &t[2],
+                options.eps,
+                channel_dim,
+            )?]),
+            (false, false) => tch_ops::f_batch_norm(&t[0], weight, bias, options).map(three),
+            (false, true) => {
+                tch_ops::f_batch_norm_relu6(&t[0], weight, bias, options.eps, channel_dim).map(three)
+            }
         }
-        tch_ops::f_batch_norm(&t[0], weight, bias, options).map(|outputs| <[_; 3]>::from(outputs).into())
     };
     let reference = move |t: &[Tensor], _: Option<&Tensor>| {
         let [weight, bias] = [0, 1].map(|i| affine.then(|| &t[first_affine + i]));
         let options = BatchNormOptions { residual: t.last().filter(|_| residual), ..options };
-        if eval {
-            return vec![reference::batch_norm_eval(&t[0], weight, bias, &t[1], &t[2], options)];
+        let mut outputs = if eval {
+            vec![reference::batch_norm_eval(&t[0], weight, bias, &t[1], &t[2], options)]
+        } else {
+            reference::batch_norm(&t[0], weight, bias, options).into()
+        };
+        if six {
+            outputs[0] = outputs[0].relu6();
         }
-        reference::batch_norm(&t[0], weight, bias, options).into()
+        outputs
     };
     Case {
-        operator: if eval { "batch_norm_eval" } else { "batch_norm" },
+        operator: [["batch_norm", "batch_norm_relu6"], ["batch_norm_eval", "batch_norm_eval_relu6"]]
+            [usize::from(eval)][usize::from(six)],
         inputs,
         call: Box::new(call),
         reference: Box::new(reference),

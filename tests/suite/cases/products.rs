@@ -55,7 +55,11 @@ fn shifts_for(x: &Tensor, reach: i64) -> Result<Tensor> {
     let channel =
         x.detach().f_sum_dim_intlist(&[0, 2, 3][..], false, None)?.f_fill_(1)?.f_cumsum(0, Kind::Int64)?;
     let places = 2 * reach + 1;
-    let across = channel.f_floor_divide_scalar(places)?.f_add(&channel.f_mul_scalar(2)?)?;
+    let across = channel
+        .f_div_scalar(places as f64)?
+        .f_floor()?
+        .f_to_kind(Kind::Int64)?
+        .f_add(&channel.f_mul_scalar(2)?)?;
     Ok(Tensor::f_stack(&[channel, across], 1)?.f_remainder(places)?.f_sub_scalar(reach)?)
 }
 

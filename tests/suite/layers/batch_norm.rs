@@ -42,6 +42,8 @@ fn it_follows_tchs_layer_through_training_and_evaluation(
         let y = layer.forward_residual_t(&x, &residual, train);
         assert_eq!(y.kind(), inputs);
         assert_close("output", &y, &(peer.forward_t(&as_f64(&x), train) + as_f64(&residual)).relu());
+        let y = layer.forward_relu6_t(&residual, train);
+        assert_close("with a ReLU6", &y, &peer.forward_t(&as_f64(&residual), train).relu6());
         assert_within("mean", &layer.running_mean, &peer.running_mean, tolerance(variables));
         assert_within("variance", &layer.running_var, &peer.running_var, tolerance(variables));
     }

@@ -80,3 +80,14 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
         &(&x - 1),
     );
 }
+
+#[rstest]
+fn relu6_has_no_slope_at_its_corners_and_keeps_nan(#[values(CPU, CUDA)] device: Device) {
+    needs!(device);
+    let column = |values: &[f64]| Tensor::from_slice(values).to_kind(Kind::Float).to(device);
+    let x = leaf(&column(&[-1.0, 0.0, 3.0, 6.0, 7.0, f64::INFINITY, f64::NAN]).view([-1, 1]));
+    let y = tch_ops::batch_norm_eval_relu6(&x, None, None, &column(&[0.0]), &column(&[1.0]), 0.0, 1);
+    y.sum(None).backward();
+    assert_eq!(values(&y.nan_to_num(-1.0, None, None)), [0.0, 0.0, 3.0, 6.0, 6.0, 6.0, -1.0]);
+    assert_eq!(values(&x.grad()), [0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+}

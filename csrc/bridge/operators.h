@@ -1,0 +1,55 @@
+// What registering an operator and recording its calls share.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "bridge/bridge.h"
+
+namespace tch_ops {
+
+enum class Stage : int32_t { Cpu, Cuda, Meta };
+
+struct Indices {
+  const size_t* first;
+  size_t count;
+
+  c10::ArrayRef<size_t> list() const { return {first, count}; }
+};
+
+// What Rust keeps of a call for its backward pass. The indices live as long as `call`.
+struct Record {
+  void* call;
+  Indices saved_inputs, saved_outputs, constant_outputs;
+};
+
+struct OperatorTable {
+  // Replaces the arguments on top of the stack with the output tensors, one entry each.
+  Error (*run)(const void* definition, Stage, Stack*);
+  // Leaves the arguments on the stack.
+  Error (*record)(const void* definition, Stack*, Record*);
+  // Replaces the saved tensors and the outputs' gradients with a tensor or None for each input.
+  Error (*backward)(const void* call, Stack*, const bool* needed);
+  void (*drop)(void* call);
+};
+
+inline c10::ArrayRef<c10::IValue> arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
+  return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+template <class Visit>
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit&& visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+    if (value.isTensorList()) for_each_tensor(value.toListRef(), visit);
+  }
+}
+
+inline bool returns_list(const c10::FunctionSchema& schema) {
+  return schema.returns().size() == 1 && schema.returns()[0].type()->kind() == c10::TypeKind::ListType;
+}
+
+// Runs the call that is on the stack, and enters it into autograd's graph if an argument asks for that.
+void run_recorded(const OperatorTable&, const void* definition, const c10::OperatorHandle&,
+                  c10::DispatchKeySet, Stack*);
+
+}  // namespace tch_ops
