@@ -1,12 +1,22 @@
 // Values on the dispatcher's stack, symbolic sizes, and what tch cannot do with a tensor.
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/SymbolicShapeMeta.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "bridge/bridge.h"
+
+#ifdef TCH_OPS_LIBTORCH_HAS_CUDA
+// Declared here because its header needs the CUDA toolkit.
+namespace at::cuda {
+c10::Allocator* getCUDADeviceAllocator();
+}
+#endif
 
 namespace tch_ops {
 
@@ -109,6 +119,33 @@ Value from_ivalue(const c10::IValue& value) {
   TORCH_CHECK(false, "values of type ", value.type()->repr_str(), " are not supported");
 }
 
+// Null unless a new tensor beside `like` needs neither the dispatcher nor a change of device, which together
+// take longer than the allocation. In deterministic mode the dispatcher's way also fills the tensor.
+c10::Allocator* direct_allocator([[maybe_unused]] const at::Tensor& like) {
+#ifdef TCH_OPS_LIBTORCH_HAS_CUDA
+  if (like.is_cuda() && !at::isTensorSubclassLike(like) &&
+      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
+      !at::globalContext().deterministicAlgorithms() &&
+      like.device() == c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice()) {
+    return at::cuda::getCUDADeviceAllocator();
+  }
+#endif
+  return nullptr;
+}
+
+at::Tensor empty_beside(const at::Tensor& like, at::ScalarType type, c10::SymIntArrayRef sizes,
+                        std::optional<c10::SymIntArrayRef> strides) {
+  if (c10::Allocator* allocator = direct_allocator(like)) {
+    const c10::DispatchKeySet keys(c10::DispatchKey::CUDA);
+    const auto known = C10_AS_INTARRAYREF_SLOW(sizes);
+    return strides ? at::detail::empty_strided_generic(known, C10_AS_INTARRAYREF_SLOW(*strides), allocator,
+                                                       keys, type)
+                   : at::detail::empty_generic(known, allocator, keys, type, std::nullopt);
+  }
+  const auto options = at::TensorOptions(like.device()).dtype(type);
+  return strides ? at::empty_strided_symint(sizes, *strides, options) : at::empty_symint(sizes, options);
+}
+
 }  // namespace
 
 extern "C" {
@@ -181,10 +218,10 @@ Error tch_ops_tensor_extents(const at::Tensor* tensor, bool strides, Value* valu
 Error tch_ops_tensor_empty(const at::Tensor* like, int32_t kind, const Value* sizes, const Value* strides,
                            size_t rank, at::Tensor** result) {
   return guarded([&] {
-    auto options = at::TensorOptions(like->device()).dtype(static_cast<at::ScalarType>(kind));
-    auto shape = to_sizes(sizes, rank);
-    *result = new at::Tensor(strides ? at::empty_strided_symint(shape, to_sizes(strides, rank), options)
-                                     : at::empty_symint(shape, options));
+    const auto shape = to_sizes(sizes, rank), steps = to_sizes(strides, strides ? rank : 0);
+    *result =
+        new at::Tensor(empty_beside(*like, static_cast<at::ScalarType>(kind), shape,
+                                    strides ? std::optional<c10::SymIntArrayRef>(steps) : std::nullopt));
   });
 }
 

@@ -27,7 +27,7 @@ struct Backward {
   using A = Acc<T>;
   BackwardParams p;
 
-  static constexpr int kKept = 2;
+  [[maybe_unused]] static constexpr int kKept = 2;
 
   template <class Walk>
   __device__ __forceinline__ void keep(const Walk& walk) const {

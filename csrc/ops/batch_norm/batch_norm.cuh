@@ -1,33 +1,15 @@
 // Both passes of batch norm take two sums over each channel, finish them, and then map each element.
-// This file walks the data and adds up; forward.cu and backward.cu each give a `Pass` with the formulas:
+// This file has the kernels; forward.cu and backward.cu each give a `Pass` with the formulas:
 // what is `given` of a channel, its `sum`, how to `finish` that into the `Constants` of the `map`, and how to
 // read those back once `finished`.
 #pragma once
 
-#include "common/async_copy.cuh"
-#include "common/launch.cuh"
+#include <cooperative_groups.h>
+
 #include "common/reduce.cuh"
+#include "ops/batch_norm/walk.cuh"
 
 namespace tch_ops::batch_norm {
-
-// The data is [outer][channels][inner].
-// By *planes*, a block has a part of one channel. By *columns*, each thread keeps to a few of the
-// channels * inner columns, and the parts take turns at the rows.
-struct Split {
-  int64_t outer, channels, inner;
-  // [part][channel or column], or [channel][part] if resident. Null if one block has a whole channel, or
-  // nothing is summed.
-  double2* partials;
-  double inverse_count;
-  int32_t parts, by_columns;
-  int32_t may_wait;  // whether the partial sums start as zeros, so that resident blocks can wait for them
-
-  __host__ __device__ int64_t columns() const { return channels * inner; }
-  // By planes, the packs of one part.
-  __host__ __device__ int64_t share(int pack) const {
-    return round_up(ceil_div(outer * inner / pack, parts), 32);
-  }
-};
 
 // One value per channel, of the data's type or of its accumulator's. It may be absent.
 struct PerChannel {
@@ -73,98 +55,6 @@ struct Normalisation {
 
 constexpr int kPlaneThreads = 512, kColumnThreads = 256, kResidentThreads = 256;
 
-// `Resident` goes by planes, and keeps its part in shared memory between the sums and the map.
-enum class Mode { Planes, Resident, Columns };
-
-// The packs of one thread. They hold one channel by planes, and N by columns.
-template <int N, Mode mode>
-struct Walk {
-  static constexpr bool Columns = mode == Mode::Columns;
-  static constexpr int kLanes = Columns ? N : 1;
-  int64_t place, step, first_column, jump;
-  int count, part, slot_size, to_row_end, row_step, row_size;
-
-  __device__ Walk(const Split& s, Digits block, bool backwards) {
-    if constexpr (Columns) {
-      first_column = (int64_t(block.next(gridDim.x / s.parts)) * blockDim.x + threadIdx.x) * N;
-      part = block.rest;
-      const int64_t row = int64_t(part) * blockDim.y + threadIdx.y, rows = int64_t(s.parts) * blockDim.y;
-      count = first_column < s.columns() ? (s.outer - row + rows - 1) / rows : 0;
-      place = row * s.columns() + first_column, step = rows * s.columns();
-      if (backwards) place += (count - 1) * step, step = -step;
-    } else {
-      part = block.next(s.parts), first_column = block.rest;
-      const int64_t row_packs = s.inner / N, packs = s.outer * row_packs, share = s.share(N);
-      slot_size = share;
-      const int64_t first = share * part + threadIdx.x;
-      count = (min(packs, share * (part + 1)) - first + blockDim.x - 1) / blockDim.x;
-      const int64_t position = first % row_packs, longest = INT32_MAX;  // no part is that long
-      to_row_end = min(row_packs - position, longest), row_size = min(row_packs, longest),
-      row_step = blockDim.x % row_packs;
-      place = first / row_packs * s.columns() + first_column * s.inner + position * N;
-      step = blockDim.x / row_packs * s.columns() + row_step * N, jump = s.columns() - s.inner;
-    }
-  }
-
-  __device__ int64_t channel(const Split& s, int lane) const {
-    if (!Columns) return first_column;
-    const int64_t column = min(first_column + lane, s.columns() - 1);
-    return s.inner == 1 ? column : column / s.inner;
-  }
-
-  template <class T>
-  __device__ T* kept(int slot, int index) const {
-    return reinterpret_cast<T*>(dynamic_shared) + (slot * slot_size + index * blockDim.x + threadIdx.x) * N;
-  }
-
-  // This thread's pack number `index` of a tensor that a resident block keeps in `slot`.
-  template <class T>
-  __device__ Pack<T, N> read(int slot, const void* tensor, int64_t place, int index) const {
-    return load<N>(mode == Mode::Resident ? kept<T>(slot, index) : static_cast<const T*>(tensor) + place);
-  }
-
-  template <class T>
-  __device__ __forceinline__ void keep(int slot, const void* tensor) const {
-    each<4>(
-        [&](int64_t place, int index) {
-          return copy_async<N>(kept<T>(slot, index), static_cast<const T*>(tensor) + place), 0;
-        },
-        [](int64_t, int, int) {});
-  }
-
-  // Reads `Ahead` packs before it uses the first: `use(place, index, read(place, index))`.
-  template <int Ahead, class Read, class Use>
-  __device__ __forceinline__ void each(Read&& read, Use&& use) const {
-    int64_t next = place;
-    int left_in_row = to_row_end, index = 0;
-    auto batch = [&](auto size, int present) {
-      int64_t places[size()];
-      decltype(read(0, 0)) packs[size()];
-#pragma unroll
-      for (int i = 0; i < size(); ++i) {
-        places[i] = next, next += step;
-        if (!Columns && (left_in_row -= row_step) <= 0) left_in_row += row_size, next += jump;
-        if (i < present) packs[i] = read(places[i], index + i);
-      }
-#pragma unroll
-      for (int i = 0; i < size(); ++i) {
-        if (i < present) use(places[i], index + i, packs[i]);
-      }
-      index += size();
-    };
-    // In shared memory instructions count, and in global memory round trips.
-    if constexpr (mode == Mode::Resident) {
-#pragma unroll 1
-      while (index + Ahead <= count) batch(Int<Ahead>(), Ahead);
-#pragma unroll 1
-      while (index < count) batch(Int<1>(), 1);
-    } else {
-#pragma unroll 1
-      while (index < count) batch(Int<Ahead>(), count - index);
-    }
-  }
-};
-
 __device__ inline void operator+=(double2& sum, double2 more) { sum.x += more.x, sum.y += more.y; }
 
 // Every thread gets the block's sum. Calls that follow each other alternate `turn`, and so need no second
@@ -180,41 +70,79 @@ __device__ inline double2 block_sum(double2 sum, int turn = 0) {
 
 // With both `sums` and `maps`, a block has a whole channel, and reads it the second time from its cache.
 // A launch that only maps runs backwards, from the data that L2 still holds.
-template <class Pass, int N, bool Columns>
-__global__ __launch_bounds__(Columns ? kColumnThreads : kPlaneThreads,
-                             2) void pass_kernel(const __grid_constant__ Pass pass, bool sums, bool maps) {
+template <class Pass, int N>
+__global__ __launch_bounds__(kPlaneThreads, 2) void planes_kernel(const __grid_constant__ Pass pass,
+                                                                  bool sums, bool maps) {
   await_previous_kernel();
   const Split& s = pass.p.split;
-  const Walk<N, Columns ? Mode::Columns : Mode::Planes> walk(
-      s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x}, !sums);
-  typename Pass::Constants constants[walk.kLanes];
+  const Walk<N, Mode::Planes> walk(s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x}, !sums);
+  const int64_t channel = walk.first_column;
+  typename Pass::Constants constants;
   if (sums) {
-    typename Pass::Given given[walk.kLanes];
-    double2 own[walk.kLanes];
-#pragma unroll
-    for (int i = 0; i < walk.kLanes; ++i) given[i] = pass.given(walk.channel(s, i));
-    pass.sum(walk, given, own);
-    if constexpr (Columns) {
-      __shared__ double2 all[N][kColumnThreads];
-#pragma unroll
-      for (int i = 0; i < N; ++i) all[i][threadIdx.y * blockDim.x + threadIdx.x] = own[i];
-      __syncthreads();
-      for (int i = threadIdx.y; i < N && walk.first_column < s.columns(); i += blockDim.y) {
-        double2 total{};
-        for (int row = 0; row < blockDim.y; ++row) total += all[i][row * blockDim.x + threadIdx.x];
-        s.partials[walk.part * s.columns() + walk.first_column + i] = total;
-      }
-      return;
-    } else {
-      const double2 total = block_sum(own[0]);
-      if (threadIdx.x == 0 && s.partials) s.partials[walk.part * s.channels + walk.first_column] = total;
-      if (!s.partials) constants[0] = pass.finish(walk.first_column, given[0], total, threadIdx.x == 0);
-    }
+    const auto given = pass.given(channel);
+    double2 total;
+    pass.sum(walk, &given, &total);
+    total = block_sum(total);
+    if (threadIdx.x == 0 && s.partials) s.partials[walk.part * s.channels + channel] = total;
+    if (!s.partials) constants = pass.finish(channel, given, total, threadIdx.x == 0);
   } else {
-#pragma unroll
-    for (int i = 0; i < walk.kLanes; ++i) constants[i] = pass.finished(walk.channel(s, i));
+    constants = pass.finished(channel);
   }
-  if (maps) pass.map(walk, constants);
+  if (maps) pass.map(walk, &constants);
+}
+
+// This thread's share of a channel's partial sums, which `threads` share.
+__device__ inline double2 sum_partials(const Split& s, int64_t channel, int thread, int threads) {
+  const int per_part = s.by_columns ? s.inner : 1;
+  double2 sum{};
+#pragma unroll 4
+  for (int i = thread; i < s.parts * per_part; i += threads)
+    sum += s.partials[(i / per_part * s.channels + channel) * per_part + i % per_part];
+  return sum;
+}
+
+// With both `sums` and `maps`, all blocks run together, and between the two each whole warp finishes some
+// channels. That spares the host two launches. The map runs backwards, from the data that L2 still holds.
+template <class Pass, int N>
+__global__ __launch_bounds__(kColumnThreads, 2) void columns_kernel(const __grid_constant__ Pass pass,
+                                                                    bool sums, bool maps) {
+  await_previous_kernel();
+  const Split& s = pass.p.split;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  if (sums) {
+    const Walk<N, Mode::Columns> walk(s, {blockIdx.x}, false);
+    typename Pass::Given given[N];
+    double2 own[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) given[i] = pass.given(walk.channel(s, i));
+    pass.sum(walk, given, own);
+    __shared__ double2 all[N][kColumnThreads];
+#pragma unroll
+    for (int i = 0; i < N; ++i) all[i][thread] = own[i];
+    __syncthreads();
+    for (int i = threadIdx.y; i < N && walk.first_column < s.columns(); i += blockDim.y) {
+      double2 total{};
+      for (int row = 0; row < blockDim.y; ++row) total += all[i][row * blockDim.x + threadIdx.x];
+      s.partials[walk.part * s.columns() + walk.first_column + i] = total;
+    }
+  }
+  if (!maps) return;
+  if (sums) {
+    const int warp = thread / 32, warps = blockDim.x * blockDim.y / 32;
+    cooperative_groups::this_grid().sync();
+    for (int channel = warp * gridDim.x + blockIdx.x; warp < warps && channel < s.channels;
+         channel += warps * gridDim.x) {
+      const auto given = pass.given(channel);
+      const double2 sum = sum_partials(s, channel, thread % 32, 32);
+      pass.finish(channel, given, {warp_sum(sum.x), warp_sum(sum.y)}, thread % 32 == 0);
+    }
+    cooperative_groups::this_grid().sync();
+  }
+  const Walk<N, Mode::Columns> walk(s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x}, true);
+  typename Pass::Constants constants[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) constants[i] = pass.finished(walk.channel(s, i));
+  pass.map(walk, constants);
 }
 
 // A sum travels between running blocks as its inverted bits, so that zero can mean "not yet".
@@ -263,14 +191,65 @@ __global__ __launch_bounds__(kResidentThreads, 2) void resident_kernel(const __g
 template <class Pass>
 __global__ void finish_kernel(const __grid_constant__ Pass pass) {
   await_previous_kernel();
-  const Split& s = pass.p.split;
-  const int per_part = s.by_columns ? s.inner : 1;
   const auto given = pass.given(blockIdx.x);
-  double2 sum{};
-  for (int i = threadIdx.x; i < s.parts * per_part; i += blockDim.x) {
-    sum += s.partials[(i / per_part * s.channels + blockIdx.x) * per_part + i % per_part];
-  }
+  const double2 sum = sum_partials(pass.p.split, blockIdx.x, threadIdx.x, blockDim.x);
   pass.finish(blockIdx.x, given, block_sum(sum), threadIdx.x == 0);
+}
+
+template <class Pass>
+Error launch_finish(const Pass& pass, const Target& target) {
+  const Split& s = pass.p.split;
+  // With one column to a channel, a warp adds in the order of `columns_kernel`.
+  const int64_t threads = s.by_columns && s.inner == 1 ? 32 : s.parts * (s.by_columns ? s.inner : 1);
+  return launch<finish_kernel<Pass>>(target, s.channels, std::min<int64_t>(288, round_up(threads, 32)), 0,
+                                     pass);
+}
+
+// `run(sums, maps)` launches a kernel that cannot finish its partial sums.
+template <class Pass, class Run>
+Error launch_in_steps(const Pass& pass, bool sums, bool maps, const Target& target, Run&& run) {
+  if (!sums || !pass.p.split.partials) return run(sums, maps);
+  if (Error error = run(true, false)) return error;
+  if (Error error = launch_finish(pass, target)) return error;
+  return maps ? run(false, true) : nullptr;
+}
+
+template <int N, class Pass>
+Error launch_columns(const Pass& pass, bool sums, bool maps, const Target& target) {
+  constexpr auto kKernel = columns_kernel<Pass, N>;
+  const Split& s = pass.p.split;
+  const int64_t packs = s.columns() / N, across = ceil_div(packs, 32), width = ceil_div(packs, across),
+                blocks = across * s.parts;
+  const dim3 threads(width, kColumnThreads / width);
+  if (sums && maps && s.inner == 1 && blocks <= resident_blocks<kKernel>(target, threads.x * threads.y, 0))
+    return launch<kKernel, Start::Together>(target, blocks, threads, 0, pass, true, true);
+  return launch_in_steps(pass, sums, maps, target, [&](bool sums, bool maps) {
+    return launch<kKernel>(target, blocks, threads, 0, pass, sums, maps);
+  });
+}
+
+template <class T, int N, class Pass>
+Error launch_planes(const Pass& pass, bool sums, bool maps, const Target& target) {
+  const Split& s = pass.p.split;
+  const int64_t tasks = s.channels * s.parts;
+  if constexpr (N > 1) {
+    if (sums && maps && (s.parts == 1 || s.may_wait) && tasks <= INT32_MAX) {
+      constexpr auto kKernel = resident_kernel<Pass, N>;
+      const size_t shared = Pass::kKept * s.share(N) * N * sizeof(T);
+      const int threads = std::min<int64_t>(shared > 56 * 1024 ? kResidentThreads : kResidentThreads / 2,
+                                            round_up(ceil_div(s.share(N), 4), 32));
+      if (const int64_t room = resident_blocks<kKernel>(target, threads, shared); room >= s.parts) {
+        if (s.parts == 1) return launch<kKernel>(target, tasks, threads, shared, pass);
+        return launch<kKernel, Start::Together>(target, std::min(tasks, room / s.parts * s.parts), threads,
+                                                shared, pass);
+      }
+    }
+  }
+  const int threads =
+      std::min<int64_t>(kPlaneThreads, round_up(ceil_div(s.outer * s.inner / N, 4 * s.parts), 32));
+  return launch_in_steps(pass, sums, maps, target, [&](bool sums, bool maps) {
+    return launch<planes_kernel<Pass, N>>(target, tasks, threads, 0, pass, sums, maps);
+  });
 }
 
 // `tensors` are all that have the data's shape.
@@ -278,45 +257,10 @@ template <class T, class Pass>
 Error launch_pass(const Pass& pass, bool sums, bool maps, std::initializer_list<const void*> tensors,
                   const Target& target) {
   const Split& s = pass.p.split;
-  auto run = [&](bool sums, bool maps) {
-    return with_widest_pack<T>(alignment_of<T>(tensors, s.by_columns ? s.columns() : s.inner), [&](auto n) {
-      if (s.by_columns) {
-        const int64_t packs = s.columns() / n(), blocks = ceil_div(packs, 32),
-                      width = ceil_div(packs, blocks);
-        return launch<pass_kernel<Pass, n(), true>>(target, blocks * s.parts,
-                                                    dim3(width, kColumnThreads / width), 0, pass, sums, maps);
-      }
-      const int threads =
-          std::min<int64_t>(kPlaneThreads, round_up(ceil_div(s.outer * s.inner / n(), 4 * s.parts), 32));
-      return launch<pass_kernel<Pass, n(), false>>(target, s.channels * s.parts, threads, 0, pass, sums,
-                                                   maps);
-    });
-  };
-  bool is_resident = false;
-  if (sums && maps && !s.by_columns && (s.parts == 1 || s.may_wait)) {
-    Error error = with_widest_pack<T>(alignment_of<T>(tensors, s.inner), [&](auto n) -> Error {
-      if constexpr (n() > 1) {
-        const int threads =
-            std::min<int64_t>(Pass::kKept * s.share(n()) * n() * sizeof(T) > 56 * 1024 ? kResidentThreads
-                                                                                       : kResidentThreads / 2,
-                              round_up(ceil_div(s.share(n()), 4), 32));
-        const size_t shared = Pass::kKept * s.share(n()) * n() * sizeof(T);
-        const int64_t room = resident_blocks<resident_kernel<Pass, n()>>(target, threads, shared),
-                      tasks = s.channels * s.parts;
-        if (!(is_resident = room >= s.parts && tasks <= INT32_MAX)) return nullptr;
-        if (s.parts == 1) return launch<resident_kernel<Pass, n()>>(target, tasks, threads, shared, pass);
-        return launch<resident_kernel<Pass, n()>, Start::Together>(
-            target, std::min(tasks, room / s.parts * s.parts), threads, shared, pass);
-      }
-      return nullptr;
-    });
-    if (is_resident) return error;
-  }
-  if (!sums || !s.partials) return run(sums, maps);
-  if (Error error = run(true, false)) return error;
-  const int threads = std::min<int64_t>(288, round_up(s.parts * (s.by_columns ? s.inner : 1), 32));
-  if (Error error = launch<finish_kernel<Pass>>(target, s.channels, threads, 0, pass)) return error;
-  return maps ? run(false, true) : nullptr;
+  return with_widest_pack<T>(alignment_of<T>(tensors, s.by_columns ? s.columns() : s.inner), [&](auto n) {
+    return s.by_columns ? launch_columns<n()>(pass, sums, maps, target)
+                        : launch_planes<T, n()>(pass, sums, maps, target);
+  });
 }
 
 }  // namespace tch_ops::batch_norm

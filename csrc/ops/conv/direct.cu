@@ -140,7 +140,7 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
   __shared__ Destination pixels[kMaxPixels], filters[kWarps][4 * kOwn];
   __shared__ float biases[kWarps][4 * kOwn];
   const Division& d = p.division;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), steps = steps_of(p);
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), steps = steps_of(p);
   Digits block{blockIdx.x}, warps{uint32_t(warp)};
   const int tile_of_filters =
       block.next(d.filter_sets()) * d.block_filter_tiles + warps.next(d.block_filter_tiles);

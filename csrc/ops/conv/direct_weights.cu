@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kThreads,
   const Division& d = p.division;
   const int lane = threadIdx.x % 32, chunks = p.patch.chunks.divisor,
             stage_bytes = p.patch.bytes() + p.grad.bytes();
-  Digits block{blockIdx.x}, warps{__shfl_sync(~0u, threadIdx.x / 32, 0)};
+  Digits block{blockIdx.x}, warps{__shfl_sync(kAllLanes, threadIdx.x / 32, 0)};
   const int first_filter = block.next(d.filter_sets()) * d.block_filter_tiles * p.tile_filters,
             own_filter = warps.next(d.block_filter_tiles) * p.tile_filters;
   const int slab = block.next(d.slabs), first_bundle = block.next(d.bundle_sets()) * d.block_bundles,

@@ -6,6 +6,7 @@
 #include "common/async_copy.cuh"
 #include "common/launch.cuh"
 #include "common/mma.cuh"
+#include "common/reduce.cuh"
 
 namespace tch_ops::conv {
 

@@ -9,6 +9,7 @@ use super::Gradients;
 use super::plan::Plan;
 use crate::Result;
 use crate::cuda::launch::{PROCESSORS, Target, address, kernel};
+use crate::dispatch::empty;
 use crate::ops::check::accumulator;
 use crate::ops::layout::Layout;
 use crate::ops::window::Axis;
@@ -113,7 +114,7 @@ pub fn backward(
         let room = (x.numel() * plan.kind.elt_size_in_bytes() / 11).max(3 << 19) / wide.elt_size_in_bytes();
         let part = plan.filters * (plan.kernel[0] * plan.kernel[1] + 1);
         let most_parts = (room as i64 / part).clamp(1, 8 * PROCESSORS);
-        let partials = Tensor::f_empty([most_parts, part], (wide, x.device()))?;
+        let partials = empty(&x, &[most_parts.into(), part.into()], wide)?;
         let params = Params::new(
             plan,
             Pass::WeightGradient,

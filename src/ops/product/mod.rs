@@ -83,6 +83,8 @@ impl Finish {
 
 /// Where and how exactly products are computed.
 pub struct Machine {
+    /// A tensor of that device, to allocate beside.
+    like: tch::Tensor,
     pub target: Target,
     pub device: Device,
     pub kind: Kind,
@@ -91,7 +93,13 @@ pub struct Machine {
 
 impl Machine {
     pub fn of(tensor: &tch::Tensor, allows_tf32: bool) -> Result<Self> {
-        Ok(Self { target: Target::of(tensor)?, device: tensor.device(), kind: tensor.f_kind()?, allows_tf32 })
+        Ok(Self {
+            like: tensor.shallow_clone(),
+            target: Target::of(tensor)?,
+            device: tensor.device(),
+            kind: tensor.f_kind()?,
+            allows_tf32,
+        })
     }
 
     pub fn element_bytes(&self) -> i64 {

@@ -8,6 +8,7 @@ use super::index::RawIndex;
 use super::{Finish, Index, Machine, Output};
 use crate::Result;
 use crate::cuda::launch::{kernel, round_up};
+use crate::dispatch::empty;
 use crate::ops::check::accumulator;
 
 /// `Output` of `csrc/gemm/product.cuh`.
@@ -59,7 +60,7 @@ pub struct Parts {
 impl Parts {
     pub fn new(count: i64, batch: [i64; 2], out: Output, machine: &Machine) -> Result<Self> {
         let shape = [count, batch[0] * batch[1], out.rows.count(), round_up(out.columns.count(), 4)];
-        let sums = Tensor::f_empty(shape, (accumulator(machine.kind), machine.device))?;
+        let sums = empty(&machine.like, &shape.map(Into::into), accumulator(machine.kind))?;
         Ok(Self { sums, count, batch, out })
     }
 
