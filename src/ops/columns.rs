@@ -28,6 +28,14 @@ pub fn f_im2col(x: &Tensor, kernel: [i64; 2], window: Window) -> Result<Tensor> 
 panicking!(im2col = f_im2col(x: &Tensor, kernel: [i64; 2], window: Window) -> Tensor);
 
 /// [`f_im2col`] into `out`, with no gradient.
+///
+/// ```
+/// let x = tch::Tensor::from_slice(&[1.0, 2.0, 3.0]).view([1, 1, 3]);
+/// let out = tch::Tensor::zeros([1, 1, 2, 1, 2], tch::kind::DOUBLE_CPU);
+/// tch_ops::f_im2col_out(&x, [1, 2], Default::default(), &out)?;
+/// assert_eq!(Vec::<f64>::try_from(out.view(-1))?, [1., 2., 2., 3.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
 pub fn f_im2col_out(x: &Tensor, kernel: [i64; 2], window: Window, out: &Tensor) -> Result<()> {
     Im2colOut::call(&window.among([x.into(), kernel.into()], [out.into()])).map(drop)
 }
@@ -49,6 +57,14 @@ pub fn f_col2im(col: &Tensor, size: Option<[i64; 2]>, window: Window) -> Result<
 panicking!(col2im = f_col2im(col: &Tensor, size: Option<[i64; 2]>, window: Window) -> Tensor);
 
 /// [`f_col2im`] into `out`, with no gradient.
+///
+/// ```
+/// let col = tch::Tensor::ones([1, 1, 2, 1, 2], tch::kind::DOUBLE_CPU);
+/// let out = tch::Tensor::zeros([1, 1, 3], tch::kind::DOUBLE_CPU);
+/// tch_ops::f_col2im_out(&col, None, Default::default(), &out)?;
+/// assert_eq!(Vec::<f64>::try_from(out.view(-1))?, [1., 2., 1.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
 pub fn f_col2im_out(col: &Tensor, size: Option<[i64; 2]>, window: Window, out: &Tensor) -> Result<()> {
     Col2imOut::call(&window.among([col.into(), size.into()], [out.into()])).map(drop)
 }

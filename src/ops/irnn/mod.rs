@@ -33,6 +33,14 @@ pub fn f_irnn(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
 panicking!(irnn = f_irnn(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor);
 
 /// [`f_irnn`] as four views of the shape of `x`: up, right, down and left.
+///
+/// ```
+/// let x = tch::Tensor::from_slice(&[1.0, 2.0]).view([1, 1, 1, 2]);
+/// let ones = tch::Tensor::ones([4, 1], tch::kind::DOUBLE_CPU);
+/// let [_up, right, _down, _left] = tch_ops::f_irnn_directions(&x, &ones, &ones)?;
+/// assert_eq!(Vec::<f64>::try_from(right.reshape(-1))?, [1., 4.]);
+/// # Ok::<(), tch_ops::Error>(())
+/// ```
 pub fn f_irnn_directions(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<[Tensor; 4]> {
     exactly(f_irnn(x, weight, bias)?.f_chunk(4, 1)?)
 }
