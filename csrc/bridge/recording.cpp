@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/autograd/variable_info.h>
 #include <torch/version.h>
 
 #include "bridge/operators.h"
@@ -36,8 +37,9 @@ struct OperatorNode final : torch::autograd::Node {
     variable_list results(num_outputs());
     if (std::none_of(gradients.begin(), gradients.end(), std::mem_fn(&at::Tensor::defined))) return results;
     for (size_t i = 0; i < gradients.size(); ++i) {
-      const bool is_unused = !gradients[i].defined() && !input_metadata(i).was_default_constructed();
-      values.emplace_back(is_unused ? input_metadata(i).zeros_like() : std::move(gradients[i]));
+      c10::OptionalDeviceGuard device;
+      const bool gets_zeros = !gradients[i].defined() && !output_infos.empty();
+      values.emplace_back(gets_zeros ? output_infos[i].zeros(device) : std::move(gradients[i]));
     }
     c10::SmallVector<bool, 16> needed;
     for (size_t i = 0; i < results.size(); ++i) needed.push_back(task_should_compute_output(i));
@@ -52,6 +54,8 @@ struct OperatorNode final : torch::autograd::Node {
   c10::OperatorHandle op;
   Record record{};
   c10::SmallVector<torch::autograd::SavedVariable, 5> saved;
+  // For the zeros of unused outputs. With one differentiable output there are none to make.
+  std::vector<torch::autograd::VariableInfo> output_infos;
 };
 
 auto new_node(const OperatorTable& table, const c10::OperatorHandle& op) {
@@ -76,12 +80,20 @@ bool is_differentiated(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue>
 Tensors take_new_outputs(const c10::OperatorHandle& op, Stack* stack, const Tensors& inputs) {
   const size_t count = op.schema().returns().size();
   Tensors outputs;
-  for_each_tensor(torch::jit::last(*stack, count), [&](const at::Tensor& output) {
+  auto take = [&](const c10::IValue& value) {
+    TORCH_CHECK(value.isTensor() && value.toTensor().defined(), op.operator_name(), ": output ",
+                outputs.size(), " is undefined");
+    const at::Tensor& output = value.toTensor();
     auto is_same = [&](const at::Tensor& other) { return other.is_same(output); };
     const bool is_old = output.requires_grad() || std::any_of(inputs.begin(), inputs.end(), is_same) ||
                         std::any_of(outputs.begin(), outputs.end(), is_same);
     outputs.push_back(is_old ? output.clone() : output);
-  });
+  };
+  for (const c10::IValue& value : torch::jit::last(*stack, count)) {
+    for (const c10::IValue& element :
+         value.isList() ? value.toListRef() : c10::ArrayRef<c10::IValue>(&value, 1))
+      take(element);
+  }
   torch::jit::drop(*stack, count);
   return outputs;
 }
@@ -129,6 +141,12 @@ void run_recorded(const OperatorTable& table, const void* definition, const c10:
   for (size_t index : record.saved_inputs.list()) node->saved.emplace_back(inputs[index], false);
   for (size_t index : record.saved_outputs.list())
     node->saved.emplace_back(outputs[index], outputs[index].requires_grad());
+  if (outputs.size() > constants.size() + 1) {
+    for (const at::Tensor& output : outputs) node->output_infos.emplace_back(output);
+  }
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 15
+  torch::autograd::fire_node_creation_hooks(node);
+#endif
 
   if (returns_list(op.schema())) {
     stack->emplace_back(c10::List<at::Tensor>(at::TensorList(outputs)));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/shift.cuh"
 
 namespace tch_ops::gemm {
 
@@ -68,8 +69,8 @@ struct Operand {
     Place place = own.place(index);
     if (side == Side::Rows) place.y += y, place.x += x;
     if (shifts.channels == side) {
-      place.y = std::clamp<int64_t>(shifts.distances[2 * index], -height, height);
-      place.x = std::clamp<int64_t>(shifts.distances[2 * index + 1], -width, width);
+      const int2 shift = shift_of(shifts.distances, index, height, width);
+      place.y = shift.y, place.x = shift.x;
       place.offset += place.y * shifts.row + place.x * shifts.column;
     }
     return place;

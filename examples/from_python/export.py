@@ -44,7 +44,7 @@ def main() -> None:
         optimiser.step()
         if step % 100 == 0:
             print(f"step {step}: loss {loss.item():.5f}")
-    torch.jit.save(torch.jit.script(model), args.model)  # type: ignore[no-untyped-call]
+    torch.jit.save(torch.jit.script(model), args.model)
     print(f"wrote {args.model}")
 
 

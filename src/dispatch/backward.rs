@@ -80,7 +80,8 @@ impl Backward<'_> {
             .ok_or_else(|| Error::new(format_args!("output {index} was not saved")))
     }
 
-    /// The gradient of an output: any strides, and zeros if the output was not used.
+    /// The gradient of an output: any strides, and zeros if the output was not used. A
+    /// [non-differentiable](Saves::non_differentiable) output may have none.
     pub fn grad(&self, index: usize) -> Result<&Tensor> {
         let grad = self.grads.get(index).and_then(Option::as_ref);
         grad.ok_or_else(|| Error::new(format_args!("output {index} has no gradient")))

@@ -1,8 +1,11 @@
 """Every operator under PyTorch's own checks, export and compiler."""
 
+import functools
+
 import pytest
 import torch
 import torch._dynamo.testing
+import torch.utils.checkpoint
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 ops = torch.ops.tch_ops
@@ -190,3 +193,13 @@ def test_out_of_memory_keeps_its_type(device):
     x = torch.ones(1, device=device).expand(1 << 28, 1, 1024, 1024)
     with pytest.raises(torch.OutOfMemoryError if device == "cuda" else RuntimeError, match="memory"):
         ops.msd_conv(x, torch.ones(1, 1, 3, 3, device=device), None, 1)
+
+
+def test_checkpointing_and_saved_tensor_hooks_see_what_is_saved(device):
+    operator, arguments = make("conv2d", 2, device)
+    expected, packed = with_gradients(operator, arguments), []
+    recomputed = functools.partial(torch.utils.checkpoint.checkpoint, operator, use_reentrant=False)
+    torch.testing.assert_close(with_gradients(recomputed, arguments), expected)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t.shape) or t.detach(), lambda t: t):
+        torch.testing.assert_close(with_gradients(operator, arguments), expected)
+    assert packed == [arguments[0].shape, arguments[1].shape, expected[0].shape]

@@ -141,6 +141,37 @@ fn an_input_given_as_an_output_keeps_its_history_and_an_unused_output_has_zeros(
     }
 }
 
+/// Gives x and its floor as an integer, and if `broken` an undefined tensor in place of the first.
+struct WithFloor;
+
+impl Operator for WithFloor {
+    const SCHEMA: &str = "my_ops::with_floor(Tensor x, bool broken) -> Tensor[]";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let x = args.tensor("x")?;
+        Ok(vec![if args.bool("broken")? { Tensor::new() } else { x.copy() }, x.to_kind(Kind::Int64)])
+    }
+
+    fn cpu(_: &Args, _: &mut [Tensor]) -> Result<()> {
+        Ok(())
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        pass.set("x", pass.grad(0)? + pass.grad(1)?)
+    }
+}
+
+#[test]
+fn an_integer_output_has_zeros_and_an_undefined_one_is_an_error() {
+    let (operator, x) = (register::<WithFloor>().unwrap(), leaf(&Tensor::from(2.5)));
+    assert_error(
+        operator.call(&[(&x).into(), true.into()]),
+        &["my_ops::with_floor", "output 0 is undefined"],
+    );
+    operator.call(&[(&x).into(), false.into()]).unwrap()[0].tensors()[0].backward();
+    assert_eq!(values(&x.grad()), [1.0]);
+}
+
 #[test]
 fn a_chain_of_100_000_calls_is_dropped_without_recursion() {
     let x = leaf(&Tensor::from(1.0));

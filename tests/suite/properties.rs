@@ -12,7 +12,7 @@ use tch_ops::cuda::Tf32;
 use crate::cases::{self, Case, Results};
 use crate::generic::{LAYOUTS, arranged};
 use crate::reference;
-use crate::support::{CPU, CUDA, KINDS, needs, random};
+use crate::support::{CPU, CUDA, KINDS, as_f64, needs, random};
 
 fn setting(name: &str, default: u32) -> u32 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
@@ -31,16 +31,22 @@ pub fn runner(cases: u32) -> TestRunner {
 
 /// An error counts as a share of a result's largest value. A result of few values can be all cancellation, so
 /// this takes the one of three draws whose reference results are the largest.
-fn well_scaled_draw(results: impl Fn(u64) -> Results) -> u64 {
+fn well_scaled_draw(results: impl Fn(u64) -> Results) -> (u64, Results) {
     let size = |results: &Results| -> f64 {
         results.named().map(|(_, result)| result.abs().max().double_value(&[]).max(1e-30).ln()).sum()
     };
     let first = results(0);
     if first.named().all(|(_, result)| result.numel() > 64) {
-        return 0;
+        return (0, first);
     }
-    let sizes = [size(&first), size(&results(1)), size(&results(2))];
-    (0..).zip(sizes).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0
+    (0..).zip([first, results(1), results(2)]).max_by(|a, b| size(&a.1).total_cmp(&size(&b.1))).unwrap()
+}
+
+/// Whether rounding took a value across the corner of a ReLU, where both slopes are right.
+fn meets_a_corner(got: &Tensor, expected: &Tensor) -> bool {
+    let (got, expected) = (as_f64(got), expected.detach());
+    let crossed = got.eq(0).logical_xor(&expected.eq(0)).logical_and(&(&got - &expected).abs().lt(1e-6));
+    crossed.any().int64_value(&[]) != 0
 }
 
 /// `TCH_OPS_CASES` sets how many cases each property tries. The inputs and the incoming gradient each get a layout.
@@ -58,9 +64,12 @@ fn check_in<S: Strategy>(device: Device, is_tf32: bool, shapes: S, case: impl Fn
         let incoming = |draw: u64, output: &Tensor| {
             gradient_layout(&round(&random(&output.size(), 1000 + draw, kind, output.device())))
         };
-        let draw = well_scaled_draw(|draw| {
+        let (mut draw, expected) = well_scaled_draw(|draw| {
             case.expected(&inputs(CPU, draw), None, |_, output| incoming(draw, output))
         });
+        if meets_a_corner(&(case.call)(&inputs(device, draw)).unwrap()[0], &expected.outputs[0]) {
+            draw += 3;
+        }
         case.check_with(name, &inputs(device, draw), |_, output| incoming(draw, output));
         Ok(())
     };

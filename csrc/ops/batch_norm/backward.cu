@@ -27,7 +27,7 @@ struct Backward {
   using A = Acc<T>;
   BackwardParams p;
 
-  [[maybe_unused]] static constexpr int kKept = 2;
+  static constexpr int kKept = 2;
 
   template <class Walk>
   __device__ __forceinline__ void keep(const Walk& walk) const {

@@ -232,10 +232,10 @@ template <class T, int N, class Pass>
 Error launch_planes(const Pass& pass, bool sums, bool maps, const Target& target) {
   const Split& s = pass.p.split;
   const int64_t tasks = s.channels * s.parts;
+  [[maybe_unused]] const size_t shared = Pass::kKept * s.share(N) * N * sizeof(T);
   if constexpr (N > 1) {
     if (sums && maps && (s.parts == 1 || s.may_wait) && tasks <= INT32_MAX) {
       constexpr auto kKernel = resident_kernel<Pass, N>;
-      const size_t shared = Pass::kKept * s.share(N) * N * sizeof(T);
       const int threads = std::min<int64_t>(shared > 56 * 1024 ? kResidentThreads : kResidentThreads / 2,
                                             round_up(ceil_div(s.share(N), 4), 32));
       if (const int64_t room = resident_blocks<kKernel>(target, threads, shared); room >= s.parts) {

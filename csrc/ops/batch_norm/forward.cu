@@ -26,7 +26,7 @@ struct Forward {
 
   __device__ const T* x() const { return static_cast<const T*>(p.x); }
 
-  [[maybe_unused]] static constexpr int kKept = 1;
+  static constexpr int kKept = 1;
 
   template <class Walk>
   __device__ __forceinline__ void keep(const Walk& walk) const {

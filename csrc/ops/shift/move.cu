@@ -2,6 +2,7 @@
 #include "common/async_copy.cuh"
 #include "common/launch.cuh"
 #include "common/reduce.cuh"
+#include "common/shift.cuh"
 
 namespace tch_ops {
 
@@ -20,8 +21,7 @@ constexpr int kThreads = 256;
 
 // From a pixel to the one that it reads.
 __device__ int2 distance_of(const ShiftParams& p, int64_t channel) {
-  const int y = std::clamp<int64_t>(p.distances[2 * channel], -p.height, p.height),
-            x = std::clamp<int64_t>(p.distances[2 * channel + 1], -p.width, p.width);
+  const auto [x, y] = shift_of(p.distances, channel, p.height, p.width);
   return p.is_adjoint ? int2{-x, -y} : int2{x, y};
 }
 

@@ -1,5 +1,6 @@
 // The shift convolution of channels-last halves on Hopper, at stride 1 with zero fill. The copy engine brings
 // patches of 8x8 pixels with the halo that the shifts need, and each lane picks its elements from them.
+#include "common/shift.cuh"
 #include "gemm/results.cuh"
 
 namespace tch_ops {
@@ -131,8 +132,8 @@ __device__ __forceinline__ void pick(Pack<uint32_t, 4> (&operand)[4], int warp, 
 
 __device__ uint32_t far_element(const PatchesParams& p, int channel, int sample, int y, int x) {
   if (channel >= p.channels || sample >= p.batch) return 0;
-  y += std::clamp<int64_t>(p.distances[2 * channel], -p.height, p.height),
-      x += std::clamp<int64_t>(p.distances[2 * channel + 1], -p.width, p.width);
+  const int2 shift = shift_of(p.distances, channel, p.height, p.width);
+  y += shift.y, x += shift.x;
   if (unsigned(y) >= p.height || unsigned(x) >= p.width) return 0;
   return static_cast<const uint16_t*>(
       p.x)[((int64_t(sample) * p.height + y) * p.width + x) * p.channels + channel];

@@ -3,6 +3,7 @@
 #include "common/launch.cuh"
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
+#include "common/shift.cuh"
 
 namespace tch_ops {
 
@@ -38,8 +39,7 @@ template <class T>
 __device__ Move move_of(const PlanesParams& p, int channel) {
   const int height = p.down.divisor, width = p.across.divisor * kPack<T>;
   if (channel >= p.channels) return {0, height};
-  const int y = std::clamp<int64_t>(p.distances[2 * channel], -height, height),
-            x = std::clamp<int64_t>(p.distances[2 * channel + 1], -width, width);
+  const auto [x, y] = shift_of(p.distances, channel, height, width);
   const int within = x & (kPack<T> - 1), packs = (x - within) / kPack<T>;
   return {channel * plane_packs(p) + y * int(p.across.divisor) + packs, y, packs, within * int(sizeof(T))};
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
+use super::operators::{Forward, Reverse};
 use super::plan::Settings;
-use super::{Forward, Reverse};
 use crate::Result;
 use crate::bridge::parallel_for_each;
 use crate::ops::host::{self, Real, Values};

@@ -5,8 +5,8 @@ use std::ptr;
 
 use tch::{Kind, Tensor};
 
+use super::operators::{Forward, Reverse};
 use super::plan::Settings;
-use super::{Forward, Reverse};
 use crate::Result;
 use crate::cuda::launch::{PROCESSORS, Target, address, ceil_div, kernel};
 use crate::dispatch::empty;

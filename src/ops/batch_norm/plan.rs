@@ -15,13 +15,6 @@ pub struct Plan {
     layout: Layout,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Activation {
-    None,
-    Relu,
-    Relu6,
-}
-
 /// What the two devices' paths need besides tensors. In `layout`, the data is `[outer][channels][inner]`.
 pub struct Settings {
     pub layout: Layout,
@@ -81,15 +74,15 @@ impl Plan {
     pub fn empty_like_x(&self, like: &Tensor) -> Result<Tensor> {
         self.layout.empty(like, &self.shape, self.kind)
     }
+}
 
-    pub fn settings(&self, args: &Args, activation: Activation) -> Result<Settings> {
-        let sizes = self.layout.around(&args.tensor("x")?.size(), self.axis);
-        Ok(Settings {
-            layout: self.layout,
-            sizes,
-            eps: args.float("eps")?,
-            relu: activation != Activation::None,
-            ceiling: if activation == Activation::Relu6 { 6.0 } else { f64::NAN },
-        })
+impl Settings {
+    /// Of arguments that a plan has checked. The operators with a ReLU6 have no `relu` and no `residual`.
+    pub fn of(args: &Args, is_relu6: bool) -> Result<Self> {
+        let x = args.tensor("x")?;
+        let (layout, shape) = (Layout::of(x)?, x.size());
+        let sizes = layout.around(&shape, args.int("channel_dim")?.rem_euclid(shape.len() as i64) as usize);
+        let (relu, ceiling) = if is_relu6 { (true, 6.0) } else { (args.bool("relu")?, f64::NAN) };
+        Ok(Self { layout, sizes, eps: args.float("eps")?, relu, ceiling })
     }
 }
