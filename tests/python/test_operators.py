@@ -201,5 +201,6 @@ def test_checkpointing_and_saved_tensor_hooks_see_what_is_saved(device):
     recomputed = functools.partial(torch.utils.checkpoint.checkpoint, operator, use_reentrant=False)
     torch.testing.assert_close(with_gradients(recomputed, arguments), expected)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t.shape) or t.detach(), lambda t: t):
-        torch.testing.assert_close(with_gradients(operator, arguments), expected)
+        hooked = with_gradients(operator, arguments)
+    torch.testing.assert_close(hooked, expected)
     assert packed == [arguments[0].shape, arguments[1].shape, expected[0].shape]
