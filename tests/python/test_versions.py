@@ -1,10 +1,12 @@
-"""scripts/with-torch, given a libtorch. Nothing here installs one."""
+"""The choice of libtorch, and a wrong one. Nothing here installs any."""
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from conftest import LIBRARY
 
 SCRIPT = Path("scripts/with-torch").resolve()
 
@@ -40,3 +42,12 @@ def test_a_mismatch_is_one_line(with_libtorch_2_15):
 
 def test_an_unknown_tch_is_named(with_libtorch_2_15):
     assert with_libtorch_2_15("0.19.0") == (1, "with-torch: tch 0.19.0 is not supported; take 0.24, 0.26 or 0.27")
+
+
+def test_running_with_another_release_names_both_and_registers_nothing(tmp_path):
+    stub, source = tmp_path / "other.so", 'extern "C" long aoti_torch_abi_version() { return 0x0263L << 48; }'
+    subprocess.run(["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", stub], input=source, text=True, check=True)
+    load = f"import torch; torch.ops.load_library({LIBRARY!r}); assert not hasattr(torch.ops.tch_ops, 'relu')"
+    settings = os.environ | {"LD_PRELOAD": str(stub)}
+    result = subprocess.run([sys.executable, "-c", load], env=settings, capture_output=True, text=True, check=True)
+    assert "tch-ops was built for libtorch 2." in result.stderr and "but 2.99 is loaded" in result.stderr
