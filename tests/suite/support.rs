@@ -75,6 +75,15 @@ pub fn in_own_process(settings: &[(&str, &str)]) -> bool {
     is_child
 }
 
+/// [`in_own_process`], with libtorch's generator seeded, for a test that depends on a layer's start values.
+pub fn in_seeded_process() -> bool {
+    let is_child = in_own_process(&[]);
+    if is_child {
+        tch::manual_seed(0);
+    }
+    is_child
+}
+
 /// Tests run from the top of the checkout, or of a pack.
 pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from("tests/fixtures").join(name)

@@ -5,7 +5,7 @@ use tch_ops::nn::{self, MsdConfig};
 
 use super::{named, shapes};
 use crate::reference;
-use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, needs, random};
+use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, in_seeded_process, needs, random};
 
 #[test]
 fn msd_network_has_the_variables_of_existing_checkpoints() {
@@ -75,6 +75,9 @@ fn the_stored_msd_checkpoint_loads(#[values(CPU, CUDA)] device: Device) {
 #[rstest]
 fn msd_network_learns_a_filter(#[values(CPU, CUDA)] device: Device) {
     needs!(device);
+    if !in_seeded_process() {
+        return;
+    }
     let store = VarStore::new(device);
     let network = nn::msd_network(
         store.root(),

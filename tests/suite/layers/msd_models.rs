@@ -6,7 +6,9 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::nn::{self, MsdConfig, MsdLoss, MsdModel};
 
 use super::shapes;
-use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, needs, random, values};
+use crate::support::{
+    CPU, CUDA, assert_error, assert_within, fixture, in_seeded_process, needs, random, values,
+};
 
 fn small(depth: i64, dimensions: usize) -> MsdConfig {
     MsdConfig { depth, dimensions, dilations: vec![1, 2], ..Default::default() }
@@ -54,6 +56,9 @@ fn regression_fits_its_scalings_over_uneven_batches(#[values(CPU, CUDA)] device:
 #[rstest]
 fn segmentation_converges(#[values(2, 3)] dimensions: usize, #[values(CPU, CUDA)] device: Device) {
     needs!(device);
+    if !in_seeded_process() {
+        return;
+    }
     let store = VarStore::new(device);
     let model = nn::msd_segmentation(store.root(), 1, 3, small(12, dimensions));
     let noise =
