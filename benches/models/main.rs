@@ -50,10 +50,10 @@ fn seconds_per_step(mut step: impl FnMut() -> tch_ops::Result<()>) -> Result<f64
         let start = Instant::now();
         (0..steps).try_for_each(|_| step())?;
         Stream::current(GPU)?.synchronize()?;
-        Ok(start.elapsed().as_secs_f64() / f64::from(steps))
+        Ok(start.elapsed().as_secs_f64())
     };
     let steps = (0.2 / round(1)?).ceil() as u32;
-    Ok(timing::repeat(1.0, || Ok(round(steps)? * f64::from(steps)))? / f64::from(steps))
+    Ok(timing::repeat(1.0, || round(steps))? / f64::from(steps))
 }
 
 fn train(network: &Network, library: Library) -> Result<Training> {

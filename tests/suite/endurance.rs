@@ -9,7 +9,8 @@ use tch_ops::{BatchNormOptions, Window, nn};
 
 use crate::cases::{self, Case, small_cases};
 use crate::support::{
-    CPU, CUDA, assert_error, assert_within, fixture, in_own_process, needs, random, resident_bytes, values,
+    CPU, CUDA, assert_error, assert_within, fixture, in_own_process, in_seeded_process, needs, random,
+    resident_bytes, values,
 };
 use crate::torchscript::stored_example;
 
@@ -55,10 +56,9 @@ fn loss_through_everything(path: &Path) -> impl Fn(&Tensor) -> Tensor + use<> {
 #[rstest]
 fn memory_stays_flat_over_10_000_training_steps(#[values(CPU, CUDA)] device: Device) {
     needs!(device);
-    if !in_own_process(&[("OMP_NUM_THREADS", "1")]) {
+    if !in_seeded_process(&[("OMP_NUM_THREADS", "1")]) {
         return;
     }
-    tch::manual_seed(0);
     let (store, x) = (VarStore::new(device), random(&[2, 1, 8, 8], 0, Kind::Float, device));
     let loss = loss_through_everything(&store.root());
     let mut optimiser = Sgd::default().build(&store, 1e-3).unwrap();

@@ -317,6 +317,7 @@ fn expressions(#[values(CPU, CUDA)] device: Device) {
             Some(extreme @ ("max" | "min")) => {
                 cases::reduced_distance([shapes[0], shapes[1]], extreme, &flagged(&axes, 0))
             }
+            Some("mean") => cases::scaled_mean(shapes, &flagged(&axes, 0)),
             Some(total) => cases::map_reduce(shapes, total, &flagged(&axes, 0)),
         }
     });

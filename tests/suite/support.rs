@@ -76,8 +76,8 @@ pub fn in_own_process(settings: &[(&str, &str)]) -> bool {
 }
 
 /// [`in_own_process`], with libtorch's generator seeded, for a test that depends on a layer's start values.
-pub fn in_seeded_process() -> bool {
-    let is_child = in_own_process(&[]);
+pub fn in_seeded_process(settings: &[(&str, &str)]) -> bool {
+    let is_child = in_own_process(settings);
     if is_child {
         tch::manual_seed(0);
     }
@@ -134,14 +134,12 @@ pub fn assert_within(what: &str, got: &Tensor, expected: &Tensor, tolerance: f64
     if expected.numel() == 0 {
         return;
     }
-    // Below 6e-5 the values of f16 are evenly spaced, so there its rounding no longer shrinks.
-    let least_scale = if got.kind() == Kind::Half { 2f64.powi(-14) } else { 0.0 };
     let (got, expected) = (as_f64(got), as_f64(expected));
     let errors = (&got - &expected).abs().nan_to_num(f64::INFINITY, f64::INFINITY, None).reshape(-1);
     let (worst, scale) = (errors.argmax(0, false).int64_value(&[]), expected.abs().max().double_value(&[]));
     let at = |tensor: &Tensor| tensor.reshape(-1).double_value(&[worst]);
     assert!(
-        at(&errors) <= tolerance * scale.max(least_scale),
+        at(&errors) <= tolerance * scale,
         "{what}: element {worst} of {:?} is {}, expected {} (largest {scale}, tolerance {tolerance})",
         got.size(),
         at(&got),

@@ -116,6 +116,11 @@ pub fn map_reduce(shapes: [&[i64]; 3], reduction: &'static str, dims: &[i64]) ->
     reduced(GATED, gated, inputs(&shapes, false), reduction, dims)
 }
 
+/// The factor keeps the gradient of a long mean above f16's subnormal values, which have few digits.
+pub fn scaled_mean(shapes: [&[i64]; 3], dims: &[i64]) -> Case {
+    reduced("16 * (b * a * sigmoid(a) + c)", |t| gated(t) * 16, inputs(&shapes, false), "mean", dims)
+}
+
 /// With one rounding, so that f64 finds the same ties on any data.
 pub fn reduced_distance(shapes: [&[i64]; 2], reduction: &'static str, dims: &[i64]) -> Case {
     reduced("abs(a - b)", |t| (&t[0] - &t[1]).abs(), inputs(&shapes, false), reduction, dims)

@@ -75,7 +75,7 @@ fn the_stored_msd_checkpoint_loads(#[values(CPU, CUDA)] device: Device) {
 #[rstest]
 fn msd_network_learns_a_filter(#[values(CPU, CUDA)] device: Device) {
     needs!(device);
-    if !in_seeded_process() {
+    if !in_seeded_process(&[]) {
         return;
     }
     let store = VarStore::new(device);

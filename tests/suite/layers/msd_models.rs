@@ -56,7 +56,7 @@ fn regression_fits_its_scalings_over_uneven_batches(#[values(CPU, CUDA)] device:
 #[rstest]
 fn segmentation_converges(#[values(2, 3)] dimensions: usize, #[values(CPU, CUDA)] device: Device) {
     needs!(device);
-    if !in_seeded_process() {
+    if !in_seeded_process(&[]) {
         return;
     }
     let store = VarStore::new(device);
