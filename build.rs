@@ -1,5 +1,7 @@
 //! Compiles the C++ bridge and the CUDA kernels into one static library, and links it.
 
+#[path = "build/abi.rs"]
+mod abi;
 #[path = "build/compile.rs"]
 mod compile;
 #[path = "build/libtorch.rs"]
@@ -34,6 +36,24 @@ fn sources(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     }
     found.sort();
     Ok(found)
+}
+
+/// Writes `abi.rs`, and the checks of the bridge's header and of the kernels'.
+fn derive_abi(out: &Path) -> Result<[PathBuf; 2]> {
+    let (mut rust, mut checks) = (String::new(), ["#include <type_traits>\n"; 2].map(String::from));
+    for path in sources(Path::new("csrc/abi"), "h")? {
+        let header = abi::Header::read(&path)?;
+        rust += &header.rust;
+        checks[usize::from(!path.ends_with("bridge.h"))] += &header.check;
+    }
+    let paths = ["abi_check.cpp", "abi_check.cu"].map(|name| out.join(name));
+    // An unchanged file keeps its date, and so its object.
+    for (path, text) in paths.iter().zip(checks).chain([(&out.join("abi.rs"), rust)]) {
+        if fs::read_to_string(path).ok().as_ref() != Some(&text) {
+            fs::write(path, text)?;
+        }
+    }
+    Ok(paths)
 }
 
 fn bridge_compiler(torch: &Libtorch, toolkit: Option<&Toolkit>) -> Command {
@@ -72,13 +92,16 @@ fn search_through_link(out: &Path, name: &str, folder: &Path) -> Result<()> {
 fn build() -> Result<()> {
     println!("cargo::rustc-check-cfg=cfg(cuda)");
     println!("cargo::rerun-if-changed=csrc");
+
+    println!("cargo::rustc-check-cfg=cfg(has_gpu)");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let [bridge_check, kernels_check] = derive_abi(&out)?;
     // Neither rustdoc nor clippy links, so they are spared the native build.
     if cfg!(feature = "doc-only") || setting("DOCS_RS").is_some() || setting("CLIPPY_ARGS").is_some() {
         println!("cargo::rustc-cfg=cuda");
         return Ok(());
     }
 
-    let out = PathBuf::from(env::var("OUT_DIR")?);
     let torch = Libtorch::find()?;
     let toolkit = match Toolkit::find(&torch.lib)? {
         Ok(toolkit) => Some(toolkit),
@@ -92,13 +115,13 @@ fn build() -> Result<()> {
     let mut jobs = vec![];
     if let Some(toolkit) = &toolkit {
         let architectures = toolkit::architecture_flags(setting("TORCH_CUDA_ARCH_LIST").as_deref())?;
-        for source in sources(Path::new("csrc"), "cu")? {
+        for source in sources(Path::new("csrc"), "cu")?.into_iter().chain([kernels_check]) {
             let mut command = toolkit.compiler();
             command.args(&architectures);
             jobs.push(Job::new(command, &source, &out));
         }
     }
-    for source in sources(Path::new("csrc/bridge"), "cpp")? {
+    for source in sources(Path::new("csrc/bridge"), "cpp")?.into_iter().chain([bridge_check]) {
         if toolkit.is_some() || !source.starts_with("csrc/bridge/cuda") {
             jobs.push(Job::new(bridge_compiler(&torch, toolkit.as_ref()), &source, &out));
         }
@@ -109,6 +132,10 @@ fn build() -> Result<()> {
     search_through_link(&out, "torch", &torch.lib)?;
     if let Some(toolkit) = &toolkit {
         println!("cargo::rustc-cfg=cuda");
+        // Otherwise the tests that need one are ignored. The second name is WSL's.
+        if ["/dev/nvidiactl", "/dev/dxg"].iter().any(|driver| Path::new(driver).exists()) {
+            println!("cargo::rustc-cfg=has_gpu");
+        }
         search_through_link(&out, "cuda", &toolkit.runtime_folder)?;
         println!("cargo::rustc-link-lib=dylib:+verbatim={}", toolkit.runtime_name);
         println!("cargo::rustc-link-lib=c10_cuda");

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use tch::{Device, Kind};
 
 use crate::Result;
-use crate::bridge::ffi::{self, AutocastState};
 use crate::error::require;
+use crate::sys::ffi::{self, AutocastState};
 
 /// Sets this thread's autocast until it is dropped, also by a panic. Drop nested guards in reverse order.
 ///

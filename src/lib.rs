@@ -16,25 +16,31 @@
 
 mod autocast;
 pub mod autograd;
-mod bridge;
+
 pub mod cuda;
 pub mod dispatch;
 mod error;
+mod expression;
+pub mod inspect;
+mod kernels;
 mod library;
 pub mod nn;
 mod ops;
+mod sys;
+mod tensor;
 
 pub use autocast::Autocast;
 pub use error::{Error, Result};
+pub use inspect::explain;
 pub use library::{f_init, init, load_library};
 pub use ops::batch_norm::{
     BatchNormOptions, batch_norm, batch_norm_eval, batch_norm_eval_relu6, batch_norm_relu6, f_batch_norm,
     f_batch_norm_eval, f_batch_norm_eval_relu6, f_batch_norm_relu6,
 };
-pub use ops::columns::{
+pub use ops::conv::{Conv2dOptions, conv2d, depthwise_conv2d, f_conv2d, f_depthwise_conv2d};
+pub use ops::im2col::{
     col2im, col2im_out, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im2col, im2col_out,
 };
-pub use ops::conv::{Conv2dOptions, conv2d, depthwise_conv2d, f_conv2d, f_depthwise_conv2d};
 pub use ops::irnn::{f_irnn, f_irnn_directions, irnn, irnn_directions};
 pub use ops::map::{f_map, f_map_reduce, map, map_reduce};
 pub use ops::matmul::{f_matmul, matmul};
@@ -47,12 +53,13 @@ pub use ops::primitives::arithmetic::{
 pub use ops::primitives::movement::{f_permute, f_reshape, f_slice, permute, reshape, slice};
 pub use ops::shift::conv::{ShiftOptions, f_shift_conv2d, shift_conv2d};
 pub use ops::shift::{f_shift, shift};
-pub use ops::window::Window;
+pub use tensor::window::Window;
 
 /// Makes the manual's code part of the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
+#[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/msd.md")]
 #[doc = include_str!("../docs/torchscript.md")]
 struct Manual;

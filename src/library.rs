@@ -1,25 +1,16 @@
 //! Registers this crate's operators, and loads other people's.
 
 use std::path::Path;
-use std::sync::OnceLock;
 
-use crate::bridge::{self, ffi};
 use crate::error::or_panic;
-use crate::{Error, Result, ops};
+use crate::{Error, Result, ops, sys};
 
 /// Registers the operators with libtorch's dispatcher. Any thread may call it, any number of times.
 ///
 /// The crate's functions do this themselves. Call it in a program that only loads TorchScript models:
 /// a linker drops a crate that the program never names.
 pub fn f_init() -> Result<()> {
-    static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
-    let register = || {
-        ffi::tch_ops_keep_libtorch_cuda();
-        ffi::tch_ops_check_libtorch().check()?;
-        // If another copy of this crate in the process came first, its operators serve.
-        ops::ALL.iter().try_for_each(|definition| definition().register().map(drop))
-    };
-    REGISTERED.get_or_init(register).clone()
+    ops::register_all()
 }
 
 /// [`f_init`], panicking on an error.
@@ -34,7 +25,7 @@ pub fn init() {
 #[used]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
-        if let Err(error) = bridge::without_panic(f_init) {
+        if let Err(error) = sys::without_panic(f_init) {
             eprintln!("tch-ops could not register its operators: {error}");
         }
     }

@@ -15,6 +15,7 @@ use clap::Parser;
 use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, grad};
 use tch_ops::cuda::{Stream, Tf32};
+use tch_ops::inspect::Inspector;
 use timing::{Ceilings, Measured, measure, relative_error};
 
 #[derive(Parser)]
@@ -24,13 +25,25 @@ struct Options {
     /// Run the CPU's cases even if there is a GPU
     #[arg(long)]
     cpu: bool,
+    /// Run our side on this config wherever it fits, as docs/kernels.md names them. It may be repeated
+    #[arg(long, value_name = "CONFIG")]
+    force: Vec<String>,
+    /// Print which kernels our side runs, and why
+    #[arg(long)]
+    explain: bool,
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
 }
 
 /// Prints the case's rows, and returns how many times faster it trains.
-fn run(case: &Case, device: Device, ceilings: &Ceilings, with_forward: bool) -> Result<f64> {
+fn run(
+    case: &Case,
+    device: Device,
+    ceilings: &Ceilings,
+    with_forward: bool,
+    options: &Options,
+) -> Result<f64> {
     tch::manual_seed(0);
     let _tf32 = case.allows_tf32.then(|| Tf32::ON.enter()).transpose()?;
     let inputs = (case.inputs)(device);
@@ -52,11 +65,27 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings, with_forward: bool) -> 
     type Step<'a> = &'a dyn Fn(&Contender) -> tch_ops::Result<Vec<Tensor>>;
     let modes: [(_, Step, _, _); 2] =
         [("forward", &forward, read + written, 1.0), ("train", &train, train_bytes, 3.0)];
-    let mut ratio = 0.0;
+    let (inspector, mut ratio) = (options.force.iter().fold(Inspector::new(), Inspector::force), f64::NAN);
     for (mode, step, moved, passes) in modes.into_iter().skip(usize::from(!with_forward)) {
         let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
             measure(device, || step(&case.builtin))?;
-        let Measured { seconds: ours, peak_bytes: our_peak, results } = measure(device, || step(&case.ours))?;
+        let time_ours = || Ok(measure(device, || step(&case.ours))?);
+        let timed = if options.force.is_empty() {
+            time_ours()
+        } else {
+            inspector.run(time_ours).map(|(timed, _)| timed)
+        };
+        let Measured { seconds: ours, peak_bytes: our_peak, results } = match timed {
+            // A config may be one that only the backward pass has.
+            Err(error) if !options.force.is_empty() => {
+                eprintln!("{}, {mode}: {error}", case.name);
+                continue;
+            }
+            timed => timed?,
+        };
+        if options.explain {
+            eprint!("{}", inspector.run(|| step(&case.ours))?.1);
+        }
         ratio = theirs / ours;
         let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind(), case.allows_tf32);
         let megabytes =
@@ -111,12 +140,14 @@ fn main() -> Result<()> {
     println!("{device:?}: {ceilings}\n");
     println!("| Case | Mode | tch µs | Ours µs | Ratio | Of floor | tch MB | Ours MB | Error |");
     println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
-    cases.iter().try_for_each(|case| run(case, device, &ceilings, true).map(drop))?;
+    cases.iter().try_for_each(|case| run(case, device, &ceilings, true, &options).map(drop))?;
     let mut summary =
         String::from("\n| Sweep | Layers | Training, geometric mean | Worst layer |\n|---|--:|--:|--:|\n");
     for (name, cases) in &sweeps {
-        let ratios =
-            cases.iter().map(|case| run(case, device, &ceilings, false)).collect::<Result<Vec<_>>>()?;
+        let ratios = cases
+            .iter()
+            .map(|case| run(case, device, &ceilings, false, &options))
+            .collect::<Result<Vec<_>>>()?;
         let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
         let worst = ratios.iter().copied().fold(f64::INFINITY, f64::min);
         summary += &format!("| {name} | {} | {mean:.2}x | {worst:.2}x |\n", ratios.len());

@@ -1,4 +1,5 @@
 // One autograd node that stands for every `Function` of a user, and the way into libtorch's engine.
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/jit/frontend/tracer.h>
@@ -6,15 +7,6 @@
 #include "bridge/bridge.h"
 
 namespace tch_ops {
-
-struct FunctionTable {
-  // Pushes the outputs, the tensors to save, and the indices of the outputs without a gradient.
-  Error (*forward)(void* state, Stack*);
-  // Replaces the saved tensors, the outputs' gradients and the flags of the inputs that need a gradient
-  // with the inputs' gradients.
-  Error (*backward)(void* state, Stack*);
-  void (*drop)(void* state);
-};
 
 namespace {
 
@@ -94,6 +86,14 @@ Error tch_ops_run_backward(Stack* stack, bool keep_graph, bool create_graph) {
     }
     *stack = {std::move(results)};
   });
+}
+
+// Exchanges whether this thread's backward passes use a thread for each GPU.
+bool tch_ops_backward_threads_swap(bool enabled) {
+  auto& state = c10::AutogradState::get_tls_state();
+  const bool before = state.get_multithreading_enabled();
+  state.set_multithreading_enabled(enabled);
+  return before;
 }
 
 bool tch_ops_is_tracing() { return torch::jit::tracer::isTracing(); }

@@ -1,4 +1,4 @@
-// What all parts of the bridge share. src/bridge declares the Rust side.
+// What all parts of the bridge share. src/sys declares the Rust side.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -6,10 +6,10 @@
 
 #include <vector>
 
+#include "abi/bridge.h"
+
 namespace tch_ops {
 
-// Null, or a message from malloc that the receiver frees. No exception or panic crosses in its place.
-using Error = char*;
 using Stack = std::vector<c10::IValue>;
 
 Error describe_current_exception() noexcept;

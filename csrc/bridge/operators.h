@@ -7,31 +7,6 @@
 
 namespace tch_ops {
 
-enum class Stage : int32_t { Cpu, Cuda, Meta };
-
-struct Indices {
-  const size_t* first;
-  size_t count;
-
-  c10::ArrayRef<size_t> list() const { return {first, count}; }
-};
-
-// What Rust keeps of a call for its backward pass. The indices live as long as `call`.
-struct Record {
-  void* call;
-  Indices saved_inputs, saved_outputs, constant_outputs;
-};
-
-struct OperatorTable {
-  // Replaces the arguments on top of the stack with the output tensors, one entry each.
-  Error (*run)(const void* definition, Stage, Stack*);
-  // Leaves the arguments on the stack.
-  Error (*record)(const void* definition, Stack*, Record*);
-  // Replaces the saved tensors and the outputs' gradients with a tensor or None for each input.
-  Error (*backward)(const void* call, Stack*, const bool* needed);
-  void (*drop)(void* call);
-};
-
 inline c10::ArrayRef<c10::IValue> arguments_of(const c10::OperatorHandle& op, const Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
 }

@@ -15,6 +15,8 @@ namespace {
 using torch::autograd::variable_list;
 using Tensors = c10::SmallVector<at::Tensor, 6>;
 
+c10::ArrayRef<size_t> list_of(Indices indices) { return {indices.first, indices.count}; }
+
 struct OperatorNode final : torch::autograd::Node {
   OperatorNode(const OperatorTable& table, const c10::OperatorHandle& op) : table(table), op(op) {}
 
@@ -128,18 +130,18 @@ void run_recorded(const OperatorTable& table, const void* definition, const c10:
   }
 
   for (Indices indices : {record.saved_outputs, record.constant_outputs}) {
-    for (size_t index : indices.list())
+    for (size_t index : list_of(indices))
       TORCH_CHECK(index < outputs.size(), op.operator_name(), ": has no output ", index,
                   " to save or to mark");
   }
-  const auto constants = record.constant_outputs.list();
+  const auto constants = list_of(record.constant_outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const bool has_gradient = torch::autograd::isDifferentiableType(outputs[i].scalar_type()) &&
                               std::find(constants.begin(), constants.end(), i) == constants.end();
     torch::autograd::set_history(has_gradient ? outputs[i] : at::Tensor(), node);
   }
-  for (size_t index : record.saved_inputs.list()) node->saved.emplace_back(inputs[index], false);
-  for (size_t index : record.saved_outputs.list())
+  for (size_t index : list_of(record.saved_inputs)) node->saved.emplace_back(inputs[index], false);
+  for (size_t index : list_of(record.saved_outputs))
     node->saved.emplace_back(outputs[index], outputs[index].requires_grad());
   if (outputs.size() > constants.size() + 1) {
     for (const at::Tensor& output : outputs) node->output_infos.emplace_back(output);

@@ -16,11 +16,6 @@ int warp_size();
 
 namespace tch_ops {
 
-struct AutocastState {
-  bool enabled;
-  int32_t kind;
-};
-
 extern "C" {
 
 // A linker drops a library that nothing refers to, and without libtorch_cuda tch sees no GPU.

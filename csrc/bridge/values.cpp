@@ -20,39 +20,29 @@ c10::Allocator* getCUDADeviceAllocator();
 
 namespace tch_ops {
 
-enum class Tag : int32_t { None, Bool, Int, SymInt, Float, Str, Tensor, Ints, Floats, Tensors, Bools };
-
-// One value in transit. Tensors and symbolic integers are lent by `pointer`.
-struct Value {
-  Tag tag = Tag::None;
-  int64_t integer = 0;  // also the length of a string or list
-  double real = 0;
-  const void* pointer = nullptr;  // going in, a list's elements as Values
-};
-
 namespace {
 
-c10::SymInt to_size(const Value& value) {
+c10::SymInt to_size(const RawValue& value) {
   return value.tag == Tag::SymInt ? *static_cast<const c10::SymInt*>(value.pointer)
                                   : c10::SymInt(value.integer);
 }
 
-c10::SymDimVector to_sizes(const Value* values, size_t count) {
+c10::SymDimVector to_sizes(const RawValue* values, size_t count) {
   c10::SymDimVector sizes;
   for (size_t i = 0; i < count; ++i) sizes.push_back(to_size(values[i]));
   return sizes;
 }
 
 // Rust owns the result's pointer.
-Value from_size(const c10::SymInt& size) {
+RawValue from_size(const c10::SymInt& size) {
   if (auto known = size.maybe_as_int()) return {Tag::Int, *known};
   return {Tag::SymInt, 0, 0, new c10::SymInt(size)};
 }
 
 template <class Element>
-c10::IValue to_list(const Value& list);
+c10::IValue to_list(const RawValue& list);
 
-c10::IValue to_ivalue(const Value& value) {
+c10::IValue to_ivalue(const RawValue& value) {
   switch (value.tag) {
     case Tag::None:
       return {};
@@ -69,7 +59,7 @@ c10::IValue to_ivalue(const Value& value) {
     case Tag::Tensor:
       return *static_cast<const at::Tensor*>(value.pointer);
     case Tag::Ints: {
-      auto first = static_cast<const Value*>(value.pointer);
+      auto first = static_cast<const RawValue*>(value.pointer);
       bool symbolic = std::any_of(first, first + value.integer, [](auto& v) { return v.tag == Tag::SymInt; });
       return symbolic ? to_list<c10::SymInt>(value) : to_list<int64_t>(value);
     }
@@ -84,20 +74,21 @@ c10::IValue to_ivalue(const Value& value) {
 }
 
 template <class Element>
-c10::IValue to_list(const Value& list) {
+c10::IValue to_list(const RawValue& list) {
   c10::List<Element> elements;
   elements.reserve(list.integer);
   for (int64_t i = 0; i < list.integer; ++i) {
-    const Value& element = static_cast<const Value*>(list.pointer)[i];
+    const RawValue& element = static_cast<const RawValue*>(list.pointer)[i];
     elements.push_back(element.tag == Tag::None ? Element() : to_ivalue(element).to<Element>());
   }
   return c10::impl::toList(std::move(elements));
 }
 
 // Rust owns the result's tensor or symbolic integer; a string stays the stack's.
-Value from_ivalue(const c10::IValue& value) {
+RawValue from_ivalue(const c10::IValue& value) {
   if (value.isTensor()) {
-    return value.toTensor().defined() ? Value{Tag::Tensor, 0, 0, new at::Tensor(value.toTensor())} : Value{};
+    return value.toTensor().defined() ? RawValue{Tag::Tensor, 0, 0, new at::Tensor(value.toTensor())}
+                                      : RawValue{};
   }
   if (value.isNone()) return {};
   if (value.isInt()) return {Tag::Int, value.toInt()};
@@ -162,12 +153,12 @@ size_t tch_ops_stack_length(const Stack* stack) { return stack->size(); }
 
 void tch_ops_stack_truncate(Stack* stack, size_t length) { stack->resize(std::min(length, stack->size())); }
 
-Error tch_ops_stack_push(Stack* stack, const Value* value) {
+Error tch_ops_stack_push(Stack* stack, const RawValue* value) {
   return guarded([&] { stack->push_back(to_ivalue(*value)); });
 }
 
 // A negative `element` reads the entry itself, any other an element of that list.
-Error tch_ops_stack_read(const Stack* stack, size_t index, int64_t element, Value* value) {
+Error tch_ops_stack_read(const Stack* stack, size_t index, int64_t element, RawValue* value) {
   return guarded([&] {
     const c10::IValue& entry = stack->at(index);
     *value = from_ivalue(element < 0 ? entry : entry.toListRef().at(element));
@@ -177,7 +168,7 @@ Error tch_ops_stack_read(const Stack* stack, size_t index, int64_t element, Valu
 void tch_ops_size_free(c10::SymInt* size) { delete size; }
 
 // Arithmetic gives a size. A comparison gives 0 or 1, and records a guard for torch.compile.
-Error tch_ops_size_apply(char operation, const Value* left, const Value* right, Value* result) {
+Error tch_ops_size_apply(char operation, const RawValue* left, const RawValue* right, RawValue* result) {
   return guarded([&] {
     c10::SymInt a = to_size(*left), b = to_size(*right);
     switch (operation) {
@@ -207,7 +198,7 @@ Error tch_ops_size_describe(const c10::SymInt* size, char** text) {
 }
 
 // Fills `rank` values with the sizes, or with the strides.
-Error tch_ops_tensor_extents(const at::Tensor* tensor, bool strides, Value* values, size_t rank) {
+Error tch_ops_tensor_extents(const at::Tensor* tensor, bool strides, RawValue* values, size_t rank) {
   return guarded([&] {
     c10::SymIntArrayRef extents = strides ? tensor->sym_strides() : tensor->sym_sizes();
     for (size_t i = 0; i < rank; ++i) values[i] = from_size(extents.at(i));
@@ -215,8 +206,8 @@ Error tch_ops_tensor_extents(const at::Tensor* tensor, bool strides, Value* valu
 }
 
 // tch cannot name the Meta device, so the device is taken from a tensor. Null strides mean contiguous.
-Error tch_ops_tensor_empty(const at::Tensor* like, int32_t kind, const Value* sizes, const Value* strides,
-                           size_t rank, at::Tensor** result) {
+Error tch_ops_tensor_empty(const at::Tensor* like, int32_t kind, const RawValue* sizes,
+                           const RawValue* strides, size_t rank, at::Tensor** result) {
   return guarded([&] {
     const auto shape = to_sizes(sizes, rank), steps = to_sizes(strides, strides ? rank : 0);
     *result =

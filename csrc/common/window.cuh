@@ -1,15 +1,11 @@
 // The geometry of a sliding window.
 #pragma once
 
-#include <cstdint>
 #include <numeric>
 
-namespace tch_ops {
+#include "abi/index.h"
 
-// src/ops/window.rs has checked that the padded size fits 30 bits.
-struct Axis {
-  int32_t size, kernel, stride, padding, dilation, outputs;
-};
+namespace tch_ops {
 
 // From one tap that meets a pixel to the next, the tap grows by `taps` and the output falls by `outputs`.
 struct Period {

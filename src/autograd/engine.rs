@@ -5,10 +5,10 @@ use std::borrow::Borrow;
 use tch::Tensor;
 
 use crate::Result;
-use crate::bridge::ffi;
-use crate::bridge::stack::Stack;
+use crate::dispatch::Stack;
 use crate::dispatch::{same_shape, shape};
 use crate::error::require;
+use crate::sys::ffi;
 
 /// What becomes of the graph in a backward pass.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]

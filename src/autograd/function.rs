@@ -5,10 +5,10 @@ use std::ffi::c_void;
 
 use tch::Tensor;
 
-use crate::bridge::ffi::{self, FunctionTable};
-use crate::bridge::stack::{RawStack, Stack};
-use crate::bridge::{self, Status};
-use crate::dispatch::{Dim, Value, exactly, same_shape, shape, sizes};
+use crate::sys::ffi::{self, FunctionTable};
+
+use crate::dispatch::{Dim, Stack, Value, check_gradient_shape, exactly, shape};
+use crate::sys::{self, Status};
 use crate::{Error, Result};
 
 /// A function with its own backward pass.
@@ -65,7 +65,7 @@ pub trait Function: Send + 'static {
     where
         Self: Sized,
     {
-        if bridge::is_tracing() {
+        if sys::is_tracing() {
             return Err(
                 Error::new("an autograd function cannot be traced; register an operator").within(self.name())
             );
@@ -159,7 +159,7 @@ impl Node {
     }
 
     fn backward(&mut self, mut stack: Stack) -> Result<()> {
-        if self.once_differentiable && bridge::is_grad_enabled() {
+        if self.once_differentiable && sys::is_grad_enabled() {
             return Err(Error::new(
                 "has no second derivative: it is marked so, or saved a tensor that is no input or output",
             ));
@@ -184,30 +184,17 @@ impl Node {
     }
 }
 
-/// libtorch would sum a gradient that broadcasts to the input, and so hide the mistake.
-pub(crate) fn check_gradient_shape(input: usize, gradient: Option<&Tensor>, expected: &[Dim]) -> Result<()> {
-    let Some(got) = gradient.filter(|gradient| gradient.defined()).map(sizes).transpose()? else {
-        return Ok(());
-    };
-    if same_shape(&got, expected)? {
-        return Ok(());
-    }
-    Err(Error::new(format_args!(
-        "backward returned a gradient of shape {got:?} for input {input}, expected {expected:?}"
-    )))
-}
-
-fn run_pass(state: *mut c_void, stack: *mut RawStack, pass: fn(&mut Node, Stack) -> Result<()>) -> Status {
+fn run_pass(state: *mut c_void, stack: *mut c_void, pass: fn(&mut Node, Stack) -> Result<()>) -> Status {
     // SAFETY: `state` is the box of `record`; libtorch locks a node while it runs, and lends the stack.
     let (node, stack) = unsafe { (&mut *state.cast::<Node>(), Stack::borrow(stack)) };
     Status::of(node.function.name(), || pass(node, stack))
 }
 
-extern "C" fn forward(state: *mut c_void, stack: *mut RawStack) -> Status {
+extern "C" fn forward(state: *mut c_void, stack: *mut c_void) -> Status {
     run_pass(state, stack, Node::forward)
 }
 
-extern "C" fn backward(state: *mut c_void, stack: *mut RawStack) -> Status {
+extern "C" fn backward(state: *mut c_void, stack: *mut c_void) -> Status {
     run_pass(state, stack, Node::backward)
 }
 
@@ -215,7 +202,7 @@ extern "C" fn drop_node(state: *mut c_void) {
     // SAFETY: `state` is the box of `record`, which the bridge drops once.
     let node = unsafe { Box::from_raw(state.cast::<Node>()) };
     // A destructor has nobody to report to; the panic hook has printed the message.
-    let _ = bridge::without_panic(|| {
+    let _ = sys::without_panic(|| {
         drop(node);
         Ok(())
     });
@@ -226,9 +213,9 @@ fn record(function: impl Function, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         inputs.iter().map(shape).collect::<Result<_>>().map_err(|e| e.within(function.name()))?;
     let mut stack = Stack::new();
     stack.push_tensors(inputs.iter().map(Some))?;
-    let (function, grad_enabled) = (Box::new(function), bridge::is_grad_enabled());
+    let (function, grad_enabled) = (Box::new(function), sys::is_grad_enabled());
     let node = Box::new(Node { function, inputs, input_shapes, grad_enabled, once_differentiable: false });
-    let table = FunctionTable { forward, backward, drop: drop_node };
+    let table = FunctionTable { forward: Some(forward), backward: Some(backward), drop: Some(drop_node) };
     // SAFETY: the table's functions read the state as a `Node`, and the bridge takes over the box.
     unsafe { ffi::tch_ops_function_apply(Box::into_raw(node).cast(), &table, stack.raw()) }.check()?;
     Ok(stack.read(0)?.into_tensors())

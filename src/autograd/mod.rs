@@ -6,5 +6,5 @@ mod function;
 
 pub use check::{Tolerance, gradcheck, gradgradcheck};
 pub use engine::{Retain, backward, grad};
-pub(crate) use function::check_gradient_shape;
+
 pub use function::{Context, Function};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Stream;
 use crate::Result;
-use crate::bridge::ffi;
+use crate::sys::ffi;
 
 /// A point in a stream's work.
 #[derive(Debug)]

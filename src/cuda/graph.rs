@@ -6,7 +6,7 @@ use std::ptr;
 use tch::Device;
 
 use super::Stream;
-use crate::bridge::ffi;
+use crate::sys::ffi;
 use crate::{Error, Result};
 
 /// GPU work that was recorded once, and is launched again with one call.

@@ -7,10 +7,10 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresu
 use tch::{Device, Tensor};
 
 use super::Stream;
-use crate::bridge::stack::Stack;
-use crate::bridge::{self, ffi};
-use crate::dispatch::c_string;
+
+use crate::dispatch::{Stack, c_string};
 use crate::error::require;
+use crate::sys::{ffi, is_grad_enabled, is_tracing, without_panic};
 use crate::{Error, Result};
 
 /// The blocks and threads of a launch.
@@ -109,7 +109,7 @@ unsafe fn in_context<T>(context: sys::CUcontext, work: impl FnOnce() -> Result<T
     // SAFETY: the caller vouches for the context, and the pop undoes the push.
     unsafe {
         driver(sys::cuCtxPushCurrent_v2(context))?;
-        let result = bridge::without_panic(work);
+        let result = without_panic(work);
         driver(sys::cuCtxPopCurrent_v2(&mut ptr::null_mut())).and(result)
     }
 }
@@ -188,7 +188,7 @@ impl Kernel {
 
     /// The arguments' values, with the tensors' addresses filled in.
     fn values(&self, arguments: &[KernelArg]) -> Result<Vec<u64>> {
-        if bridge::is_tracing() {
+        if is_tracing() {
             return Err(Error::new("a launch cannot be traced; register an operator that makes it"));
         }
         let sizes = self.0.parameter_sizes.as_deref();
@@ -212,7 +212,7 @@ impl Kernel {
                 format_args!("one on {:?}", tensor.device())
             );
             // Autograd would not see the kernel, and the gradient would be lost without a word.
-            let recorded = tensor.requires_grad() && bridge::is_grad_enabled();
+            let recorded = tensor.requires_grad() && is_grad_enabled();
             require!(
                 !recorded,
                 name,

@@ -4,10 +4,10 @@ use tch::Device;
 
 use super::prepare;
 use crate::Result;
-use crate::bridge::ffi;
+use crate::sys::ffi;
 
 /// One device's memory, in bytes.
-#[repr(C)]
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
@@ -23,10 +23,11 @@ pub struct MemoryStats {
 
 /// The allocator's counts for a device.
 pub fn memory_stats(device: Device) -> Result<MemoryStats> {
-    let mut stats = MemoryStats::default();
+    let mut stats = ffi::AllocatorStats::default();
     // SAFETY: the device exists.
     unsafe { ffi::tch_ops_memory_stats(prepare(device)?, &mut stats) }.check()?;
-    Ok(stats)
+    let ffi::AllocatorStats { allocated, peak_allocated, reserved, peak_reserved } = stats;
+    Ok(MemoryStats { allocated, peak_allocated, reserved, peak_reserved })
 }
 
 /// Starts the peaks of [`memory_stats`] again from the present counts.

@@ -5,7 +5,7 @@
 mod event;
 mod graph;
 mod kernel;
-pub(crate) mod launch;
+
 mod memory;
 mod nvrtc;
 mod source;
@@ -21,7 +21,7 @@ pub use stream::{Stream, StreamGuard};
 use tch::Device;
 pub use tf32::{Tf32, Tf32Guard};
 
-use crate::bridge::ffi;
+use crate::sys::ffi;
 use crate::{Error, Result};
 
 /// Checks that the device exists, starts CUDA, and returns the device's index.

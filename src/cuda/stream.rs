@@ -8,8 +8,8 @@ use tch::{Device, Tensor};
 
 use super::{Event, prepare};
 use crate::Result;
-use crate::bridge::ffi::{self, StreamId};
 use crate::error::require;
+use crate::sys::ffi::{self, StreamId};
 
 /// One of libtorch's CUDA streams. They live as long as the process, so this is a plain name for one.
 ///
@@ -30,7 +30,7 @@ use crate::error::require;
 /// # Ok::<(), tch_ops::Error>(())
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Stream(pub(super) StreamId);
+pub struct Stream(pub(crate) StreamId);
 
 impl Stream {
     /// The stream that this thread's operators on `device` go to.

@@ -4,7 +4,7 @@ use tch::Device;
 
 use super::prepare;
 use crate::Result;
-use crate::bridge::ffi;
+use crate::sys::ffi;
 
 /// Which f32 operators may round their operands to TF32. The switches belong to the whole process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

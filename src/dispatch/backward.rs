@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tch::Tensor;
 
 use super::record::Call;
-use super::{Args, Dim};
+use super::{Args, Dim, same_shape, sizes};
 use crate::{Error, Result};
 
 /// What an operator keeps for its backward pass. Arguments that are not tensors are always kept.
@@ -115,4 +115,17 @@ impl Backward<'_> {
         results.iter_mut().zip(gradients).for_each(|(result, gradient)| *result = gradient);
         Ok(())
     }
+}
+
+/// libtorch would sum a gradient that broadcasts to the input, and so hide the mistake.
+pub(crate) fn check_gradient_shape(input: usize, gradient: Option<&Tensor>, expected: &[Dim]) -> Result<()> {
+    let Some(got) = gradient.filter(|gradient| gradient.defined()).map(sizes).transpose()? else {
+        return Ok(());
+    };
+    if same_shape(&got, expected)? {
+        return Ok(());
+    }
+    Err(Error::new(format_args!(
+        "backward returned a gradient of shape {got:?} for input {input}, expected {expected:?}"
+    )))
 }

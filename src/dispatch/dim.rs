@@ -7,8 +7,7 @@ use std::{fmt, ops, ptr};
 use smallvec::{SmallVec, smallvec};
 use tch::{Kind, Tensor};
 
-use crate::bridge::ffi;
-use crate::bridge::stack::{RawValue, Tag};
+use crate::sys::ffi::{self, RawValue, Tag};
 use crate::{Error, Result};
 
 /// A size: a number, or a symbol while `torch.export` or `torch.compile` traces a model.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use tch::Tensor;
 
-use super::Value;
-use crate::bridge::ffi;
-use crate::bridge::stack::Stack;
+use super::{Stack, Value};
+use crate::sys::ffi;
+
 use crate::{Error, Result};
 
 /// An operator that libtorch's dispatcher knows: ours, a user's, a loaded library's or libtorch's own.

@@ -7,8 +7,10 @@ mod dim;
 mod handle;
 mod operator;
 mod record;
+mod stack;
 mod value;
 
+pub(crate) use backward::check_gradient_shape;
 pub use backward::{Backward, Saves};
 pub use dim::{Dim, empty, empty_in_order, same_shape, shape, strides};
 pub(crate) use dim::{Dims, sizes, steps};
@@ -16,4 +18,5 @@ pub use handle::Handle;
 pub(crate) use handle::{c_string, exactly};
 pub(crate) use operator::Definition;
 pub use operator::{Operator, register};
+pub(crate) use stack::Stack;
 pub use value::{Args, Value};

@@ -7,10 +7,10 @@ use tch::Tensor;
 
 use super::backward::{Backward, Saves};
 use super::handle::{Handle, c_string};
-use super::{Args, record};
-use crate::bridge::Status;
-use crate::bridge::ffi::{self, OperatorTable, Stage};
-use crate::bridge::stack::{RawStack, Stack};
+use super::{Args, Stack, record};
+use crate::sys::Status;
+use crate::sys::ffi::{self, OperatorTable, Stage};
+
 use crate::{Error, Result};
 
 /// An operator for libtorch's dispatcher. Once [`register`]ed, Rust, TorchScript and Python can call it.
@@ -71,6 +71,7 @@ pub(crate) struct Definition {
     outputs: fn(&Args) -> Result<Vec<Tensor>>,
     cpu: Compute,
     cuda: Compute,
+    meta: Compute,
     pub(super) saves: fn(&Args) -> Result<Saves>,
     pub(super) backward: fn(&mut Backward) -> Result<()>,
     handle: OnceLock<Handle>,
@@ -86,14 +87,21 @@ impl Definition {
             outputs: O::outputs,
             cpu: O::cpu,
             cuda: O::cuda,
+            meta: |_, _| Ok(()),
             saves: O::saves,
             backward: O::backward,
             handle: OnceLock::new(),
         }
     }
 
+    pub const fn with_stages(mut self, cpu: Compute, meta: Compute) -> Self {
+        (self.cpu, self.meta) = (cpu, meta);
+        self
+    }
+
     pub const fn composite(mut self) -> Self {
         self.is_composite = true;
+        self.meta = |_, _| Ok(());
         self
     }
 
@@ -113,10 +121,10 @@ impl Definition {
     pub fn register(&'static self) -> Result<bool> {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         static TABLE: OperatorTable = OperatorTable {
-            run,
-            record: record::record,
-            backward: record::backward,
-            drop: record::drop_call,
+            run: Some(run),
+            record: Some(record::record),
+            backward: Some(record::backward),
+            drop: Some(record::drop_call),
         };
         let _lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let (schema, mut is_new) = (c_string(self.schema)?, false);
@@ -140,7 +148,7 @@ impl Definition {
         let compute: Compute = match stage {
             Stage::Cpu => self.cpu,
             Stage::Cuda => self.cuda,
-            Stage::Meta => |_, _| Ok(()),
+            Stage::Meta => self.meta,
         };
         args.check_one_device(self.cpu_scalars)?;
         let mut outputs = (self.outputs)(&args)?;
@@ -149,7 +157,7 @@ impl Definition {
     }
 }
 
-extern "C" fn run(definition: *const c_void, stage: Stage, stack: *mut RawStack) -> Status {
+extern "C" fn run(definition: *const c_void, stage: Stage, stack: *mut c_void) -> Status {
     // SAFETY: `register` gave the bridge a static `Definition`, and the stack is lent for this call.
     let (definition, mut stack) = unsafe { (&*definition.cast::<Definition>(), Stack::borrow(stack)) };
     Status::of(definition.name(), || {
@@ -161,7 +169,7 @@ extern "C" fn run(definition: *const c_void, stage: Stage, stack: *mut RawStack)
 
 /// Registers an operator for the rest of the process's life. A name that is taken is an error.
 pub fn register<O: Operator>() -> Result<Handle> {
-    crate::f_init()?;
+    crate::sys::start()?;
     let definition = Box::leak(Box::new(Definition::of::<O>()));
     if !definition.register()? {
         return Err(Error::new(format_args!("{} is already registered", definition.name())));

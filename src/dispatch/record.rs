@@ -8,11 +8,11 @@ use tch::Tensor;
 
 use super::backward::{Backward, Saves};
 use super::operator::Definition;
-use super::{Args, Dim, Value, sizes};
-use crate::autograd::check_gradient_shape;
-use crate::bridge::Status;
-use crate::bridge::ffi::Record;
-use crate::bridge::stack::{RawStack, Stack};
+use super::{Args, Dim, Stack, Value, check_gradient_shape, sizes};
+
+use crate::sys::Status;
+use crate::sys::ffi::Record;
+
 use crate::{Error, Result};
 
 /// The tensors of an argument, as places among all inputs.
@@ -107,8 +107,8 @@ impl Call {
 
 pub(super) extern "C" fn record(
     definition: *const c_void,
-    stack: *mut RawStack,
-    record: &mut Record,
+    stack: *mut c_void,
+    record: *mut Record,
 ) -> Status {
     // SAFETY: `register` gave the bridge a static `Definition`, and the stack is lent for this call.
     let (definition, stack) = unsafe { (&*definition.cast::<Definition>(), Stack::borrow(stack)) };
@@ -118,14 +118,15 @@ pub(super) extern "C" fn record(
         let raw = Box::into_raw(Call::new(definition, args)?);
         // SAFETY: the box lives until the bridge drops it, and is never changed.
         let call = unsafe { &*raw };
-        let indices =
+        let [saved_inputs, saved_outputs, constant_outputs] =
             [&call.saved_inputs[..], &call.saves.outputs, &call.saves.constant_outputs].map(Into::into);
-        *record = Record { call: raw.cast(), indices };
+        // SAFETY: the bridge lends the record for this call.
+        unsafe { record.write(Record { call: raw.cast(), saved_inputs, saved_outputs, constant_outputs }) };
         Ok(())
     })
 }
 
-pub(super) extern "C" fn backward(call: *const c_void, stack: *mut RawStack, needed: *const bool) -> Status {
+pub(super) extern "C" fn backward(call: *const c_void, stack: *mut c_void, needed: *const bool) -> Status {
     // SAFETY: `call` is the box of `record`; the bridge lends the stack, and a flag for each input.
     let (call, stack, needed) = unsafe {
         let call = &*call.cast::<Call>();

@@ -7,7 +7,7 @@ use tch::nn::{Init, Path};
 
 use crate::dispatch::Dim;
 use crate::error::require;
-use crate::ops::window::check_pair;
+use crate::tensor::window::check_pair;
 use crate::{Conv2dOptions, Result, Window};
 
 /// The settings of a [`Conv2d`]. The defaults are tch's.

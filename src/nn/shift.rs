@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use crate::dispatch::Dim;
 use crate::error::require;
-use crate::ops::window::check_pair;
+use crate::tensor::window::check_pair;
 use crate::{Error, Result, ShiftOptions};
 
 /// How a [`ShiftConv2d`] gets its shifts, which reach `kernel / 2` each way.

@@ -2,21 +2,19 @@
 
 use tch::Tensor;
 
-use super::check::{self, widened};
-use super::map::job::broadcast;
-use super::map::launch::{broadcast_strides, merged_axes};
 use super::primitives::arithmetic::sum_to;
-use super::product::{Digit, Finish, Index, Machine, Operand, Output, Product};
 use super::{Builtin, panicking};
-use crate::cuda::Tf32;
 use crate::dispatch::{Args, Backward, Operator, empty, shape, strides};
 use crate::error::require;
+use crate::kernels::gemm;
+use crate::tensor::broadcast::broadcast;
+use crate::tensor::check::{self, widened_for_sum};
 use crate::{Error, Result};
 
 /// The product of the last two axes: `y[…,i,j] = Σ a[…,i,k] * b[…,k,j]`. The other axes broadcast.
 ///
 /// A vector is a row as `a` and a column as `b`, and the result lacks that axis. Transposed operands are read in
-/// place. On a GPU, f32 is rounded to TF32 only if [`Tf32::matmul`] allows it.
+/// place. On a GPU, f32 is rounded to TF32 only if [`Tf32::matmul`](crate::cuda::Tf32::matmul) allows it.
 ///
 /// ```
 /// let a = tch::Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0]).view([2, 2]);
@@ -40,60 +38,6 @@ fn as_matrices(a: &Tensor, b: &Tensor, y: &Tensor) -> Result<[Tensor; 3]> {
         with_axis(b, -1, is_column)?,
         with_axis(&with_axis(y, -1, is_column)?, -2, is_row)?,
     ])
-}
-
-/// The batch axes of `a`, `b` and `y`, fastest first, merged where all three allow it.
-fn batch_axes(tensors: &[Tensor; 3]) -> Vec<(i64, [i64; 3])> {
-    let (sizes, rank) = (tensors[2].size(), tensors[2].dim());
-    let strides = tensors.each_ref().map(|tensor| broadcast_strides(tensor, rank));
-    let axes = merged_axes(&sizes[..rank - 2], &vec![false; rank], &strides, 2);
-    axes.iter().map(|axis| (axis.size, [0, 1, 2].map(|i| axis.strides[i]))).collect()
-}
-
-/// The last two axes.
-fn digits(matrix: &Tensor) -> [Digit; 2] {
-    let (sizes, strides) = (matrix.size(), matrix.stride());
-    [2, 1].map(|back| Digit::new(sizes[sizes.len() - back], strides[sizes.len() - back]))
-}
-
-fn launch(mut tensors: [Tensor; 3]) -> Result<()> {
-    let mut axes = batch_axes(&tensors);
-    if axes.len() > 2 {
-        let batch = &tensors[2].size()[..tensors[2].dim() - 2];
-        for operand in &mut tensors[..2] {
-            *operand = operand
-                .f_expand([batch, &digits(operand).map(|digit| digit.size)].concat(), false)?
-                .f_contiguous()?;
-        }
-        axes = batch_axes(&tensors);
-    }
-    let [[a_rows, a_depth], [b_depth, b_rows], [rows, columns]] = tensors.each_ref().map(digits);
-    let index = |digit: Digit| Index([digit, Digit::ONE, Digit::ONE]);
-    let (mut a_rows, mut rows) = (index(a_rows), index(rows));
-    // A batch that shares `b`, as in a linear layer, is only more rows.
-    if let [(size, [a, 0, y])] = axes[..] {
-        (a_rows.0[1], rows.0[1]) = (Digit::new(size, a), Digit::new(size, y));
-        axes.clear();
-    }
-    axes.resize(2, (1, [0; 3]));
-    let batch = |i: usize| [axes[0].1[i], axes[1].1[i]];
-    let operand = |i: usize, rows, depth| Operand {
-        data: tensors[i].data_ptr(),
-        rows,
-        depth: index(depth),
-        batch: batch(i),
-        image: None,
-    };
-    let product = Product {
-        a: operand(0, a_rows, a_depth),
-        b: operand(1, index(b_rows), b_depth),
-        out: Output { data: tensors[2].data_ptr(), rows, columns: index(columns), batch: batch(2) },
-        batch: [axes[0].0, axes[1].0],
-        shifts: None,
-        finish: Finish::NOTHING,
-    };
-    // SAFETY: the sizes and strides are the tensors' own.
-    unsafe { product.run(&Machine::of(&tensors[2], Tf32::current()?.matmul)?) }
 }
 
 /// The gradient of `operand`, which is `left * right` summed over the axes along which it was broadcast.
@@ -139,7 +83,9 @@ impl Operator for Matmul {
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Ok(outputs[0].f_copy_(&widened(args.tensor("a")?)?.f_matmul(&widened(args.tensor("b")?)?)?)?)
+        let (a, b) = (args.tensor("a")?, args.tensor("b")?);
+        let terms = a.size()[a.dim() - 1];
+        Ok(outputs[0].f_copy_(&widened_for_sum(a, terms)?.f_matmul(&widened_for_sum(b, terms)?)?)?)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
@@ -147,7 +93,7 @@ impl Operator for Matmul {
         if a.numel() == 0 || b.numel() == 0 {
             return Ok(outputs[0].f_zero_().map(drop)?);
         }
-        launch(as_matrices(a, b, &outputs[0])?)
+        gemm::matmul(as_matrices(a, b, &outputs[0])?)
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {

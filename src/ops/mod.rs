@@ -1,27 +1,45 @@
-//! The operators. Each module holds one's public function, schema, check, CPU path, launches and backward pass.
+//! The operators. Each module holds one's public function, schema, check, CPU path and backward pass.
+
+#![forbid(unsafe_code)]
 
 pub(crate) mod batch_norm;
-mod check;
-pub(crate) mod columns;
 pub(crate) mod conv;
-mod host;
+pub(crate) mod im2col;
 pub(crate) mod irnn;
-mod layout;
 pub(crate) mod map;
 pub(crate) mod matmul;
 pub(crate) mod msd;
 pub(crate) mod ncrelu;
-mod out;
 pub(crate) mod primitives;
-mod product;
 pub(crate) mod shift;
-mod wanted;
-pub(crate) mod window;
+
+use std::sync::OnceLock;
 
 use tch::Tensor;
 
 use crate::Result;
-use crate::dispatch::{Definition, Operator, Value, exactly};
+use crate::dispatch::{Args, Definition, Operator, Value, exactly};
+use crate::kernels::inspection;
+
+/// Once. If another copy of this crate in the process came first, its operators serve.
+pub(crate) fn register_all() -> Result<()> {
+    static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
+    let register = || {
+        crate::sys::start()
+            .and_then(|()| ALL.iter().try_for_each(|definition| definition().register().map(drop)))
+    };
+    REGISTERED.get_or_init(register).clone()
+}
+
+/// While a card is simulated, the CUDA path runs too, and launches nothing.
+fn on_meta<O: Operator>(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+    if inspection::simulated().is_some() { O::cuda(args, outputs) } else { Ok(()) }
+}
+
+fn on_cpu<O: Operator>(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+    on_meta::<O>(args, outputs)?;
+    O::cpu(args, outputs)
+}
 
 /// An operator of this crate.
 trait Builtin: Operator {
@@ -29,7 +47,7 @@ trait Builtin: Operator {
 
     /// Calls it through the dispatcher, with every argument of its schema.
     fn call(arguments: &[Value]) -> Result<Vec<Tensor>> {
-        crate::f_init()?;
+        register_all()?;
         let definition = Self::definition();
         definition.handle()?.call_complete(arguments).map_err(|error| error.within(definition.name()))
     }
@@ -43,12 +61,13 @@ macro_rules! operators {
     ($($operator:ty $(: $how:ident)?,)*) => {
         $(impl Builtin for $operator {
             fn definition() -> &'static Definition {
-                static DEFINITION: Definition = Definition::of::<$operator>()$(.$how())?;
+                static DEFINITION: Definition = Definition::of::<$operator>()
+                    .with_stages(on_cpu::<$operator>, on_meta::<$operator>)$(.$how())?;
                 &DEFINITION
             }
         })*
 
-        pub(crate) const ALL: &[fn() -> &'static Definition] = &[$(<$operator>::definition),*];
+        const ALL: &[fn() -> &'static Definition] = &[$(<$operator>::definition),*];
     };
 }
 
@@ -60,10 +79,10 @@ operators! {
     batch_norm::Gradients<false>,
     batch_norm::Gradients<true>,
     batch_norm::Update,
-    columns::Im2col,
-    columns::Im2colOut,
-    columns::Col2im,
-    columns::Col2imOut,
+    im2col::Im2col,
+    im2col::Im2colOut,
+    im2col::Col2im,
+    im2col::Col2imOut,
     conv::Conv2d,
     conv::Depthwise,
     conv::ConvBackward,

@@ -1,15 +1,14 @@
 //! ncrelu. Its gradient joins two halves, and the gradient of that splits them again.
 
-use std::ffi::c_void;
-
 use tch::Tensor;
 
-use super::host::{self, Real, Values, with_real};
-use super::layout::Layout;
-use super::{Builtin, check, panicking};
+use super::{Builtin, panicking};
 use crate::Result;
-use crate::cuda::launch::{Target, kernel};
 use crate::dispatch::{Args, Backward, Operator, Saves};
+use crate::kernels::ncrelu as kernels;
+use crate::tensor::check;
+use crate::tensor::host::{self, Real, Values, with_real};
+use crate::tensor::layout::Layout;
 
 /// The positive and the negative part of `x`, concatenated along the channels: `[max(x, 0), min(x, 0)]`.
 ///
@@ -25,17 +24,6 @@ pub fn f_ncrelu(x: &Tensor) -> Result<Tensor> {
     Ncrelu::call_one(&[x.into()])
 }
 panicking!(ncrelu = f_ncrelu(x: &Tensor) -> Tensor);
-
-#[repr(C)]
-struct Params {
-    x: *const c_void,
-    single: *mut c_void,
-    halves: *mut c_void,
-    outer: i64,
-    inner: i64,
-    joins: i32,
-}
-kernel!(ncrelu, Params);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Way {
@@ -57,7 +45,7 @@ impl Way {
         Ok(vec![Layout::of(x)?.empty(x, &shape, kind)?])
     }
 
-    fn run(self, args: &Args, source: &str, output: &Tensor) -> Result<()> {
+    fn run(self, args: &Args, source: &str, output: &Tensor, is_cuda: bool) -> Result<()> {
         let x = args.tensor("x")?;
         if x.numel() == 0 {
             return Ok(());
@@ -65,23 +53,14 @@ impl Way {
         let layout = Layout::of(x)?;
         let [outer, channels, inside] = layout.around(&x.size(), 1);
         let (inner, reads_x, source) = (channels * inside, source == "x", args.tensor(source)?);
-        if !x.device().is_cuda() {
+        if !is_cuda {
             let (x, source) = (layout.view(x)?, layout.view(source)?);
             return with_real!(
                 x.f_kind()?,
                 on_cpu(self, &x, &source, &mut layout.view(output)?, inner as usize)
             );
         }
-        let x = layout.arranged(x)?;
-        let copy = (!reads_x).then(|| layout.arranged(source)).transpose()?;
-        let source = copy.as_ref().unwrap_or(&x);
-        let joins = self == Self::Join;
-        let [single, halves] = if joins { [output, source] } else { [source, output] }.map(Tensor::data_ptr);
-        // SAFETY: all are dense in one layout, and the check has given the halves twice the channels of the others.
-        unsafe {
-            Params { x: x.data_ptr(), single, halves, outer, inner, joins: joins.into() }
-                .launch(&Target::of(&x)?)
-        }
+        kernels::run(layout, [outer, inner], x, (!reads_x).then_some(source), self == Self::Join, output)
     }
 }
 
@@ -116,11 +95,11 @@ macro_rules! operator {
             }
 
             fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-                Way::$way.run(args, $source, &outputs[0])
+                Way::$way.run(args, $source, &outputs[0], false)
             }
 
             fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-                Self::cpu(args, outputs)
+                Way::$way.run(args, $source, &outputs[0], true)
             }
 
             fn saves(_: &Args) -> Result<Saves> {

@@ -9,7 +9,8 @@ use tch_ops::autograd::{Context, Function, Retain, Tolerance, backward, grad, gr
 use tch_ops::{Error, Result};
 
 use crate::support::{
-    CPU, CUDA, assert_close, assert_error, in_own_process, leaf, needs, random, resident_bytes, values,
+    CPU, assert_close, assert_error, expand, in_own_process, leaf, on_each_device, random, resident_bytes,
+    values,
 };
 
 type Gradients = Result<Vec<Option<Tensor>>>;
@@ -62,17 +63,17 @@ fn from_ones(output: &Tensor, retain: Retain) -> Result<()> {
     backward(&[output], &[output.ones_like()], retain)
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn first_and_second_derivatives_pass_the_checks(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn first_and_second_derivatives_pass_the_checks(device: Device) {
     let x = [variable(&[0.5, -2.0, 3.0], device)];
     gradcheck(|t| Ok(vec![cube(&t[0])?]), &x, Tolerance::default()).unwrap();
     gradgradcheck(|t| Ok(vec![cube(&t[0])?]), &x, Tolerance::default()).unwrap();
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn several_inputs_and_outputs(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn several_inputs_and_outputs(device: Device) {
     let product_sum_and_mask = function(
         |context, t| {
             assert_eq!([0, 1, 2].map(|i| context.needs_grad(i)), [true, false, true]);
@@ -157,9 +158,9 @@ fn backward_may_run_on_another_thread() {
     assert_eq!(values(&x.grad()), [12.0]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn errors_and_panics_come_back_and_later_calls_work(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn errors_and_panics_come_back_and_later_calls_work(device: Device) {
     let x = variable(&[2.0, 1.0], device);
     let drops = Arc::new(AtomicUsize::new(0));
     let state = CountsDrops(drops.clone());
@@ -285,9 +286,9 @@ fn supplied_gradients_must_fit_the_outputs() {
     assert!(grad(&[x.sin()], &[x.detach()], &[variable(&[1.0], CPU)], Retain::Nothing).unwrap()[0].is_none());
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn eight_threads_at_once_get_right_results(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn eight_threads_at_once_get_right_results(device: Device) {
     let work = |seed| {
         let case = crate::cases::msd_block(&[1, 1, 9, 12], &[1, 2], &[1, 2]);
         for round in 0..25 {
@@ -300,9 +301,9 @@ fn eight_threads_at_once_get_right_results(#[values(CPU, CUDA)] device: Device) 
     std::thread::scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || work(seed)))));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn memory_stays_flat_over_100_000_passes(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn memory_stays_flat_over_100_000_passes(device: Device) {
     if !in_own_process(&[]) {
         return;
     }

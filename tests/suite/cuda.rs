@@ -7,7 +7,10 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::cuda::{Event, Graph, KernelSource, Stream, Tf32, empty_cache, memory_stats, reset_peak_memory};
 use tch_ops::{Autocast, Error, Result};
 
-use crate::support::{CPU, CUDA, assert_error, in_own_process, keep_gpu_busy, needs, random, values};
+use crate::support::{
+    CPU, CUDA, assert_error, expand, in_own_process, keep_gpu_busy, on_each_device, own_gpu, random,
+    share_gpu, values,
+};
 
 fn filled(count: i64, value: f64) -> Tensor {
     Tensor::full([count], value, (Kind::Float, CUDA))
@@ -47,8 +50,9 @@ fn without_a_gpu_each_call_is_an_error() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_device_that_does_not_exist_is_an_error() {
-    needs!(CUDA);
+    let _gpu = share_gpu();
     for index in [100, 256, usize::MAX] {
         assert_error(Stream::pooled(Device::Cuda(index)), &["there is no CUDA device"]);
     }
@@ -56,8 +60,9 @@ fn a_device_that_does_not_exist_is_an_error() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn stream_guards_nest_and_survive_a_panic() {
-    needs!(CUDA);
+    let _gpu = share_gpu();
     let current = || Stream::current(CUDA).unwrap();
     let (first, a, b) =
         (current(), Stream::pooled(CUDA).unwrap(), Stream::pooled_high_priority(CUDA).unwrap());
@@ -74,8 +79,9 @@ fn stream_guards_nest_and_survive_a_panic() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_stream_waits_for_another_and_events_time_it() -> Result<()> {
-    let Some(_gpu) = crate::support::own_gpu() else { return Ok(()) };
+    let _gpu = own_gpu();
     let (main, side, mut x) = (Stream::current(CUDA)?, Stream::pooled(CUDA)?, filled(1000, 0.0));
     keep_gpu_busy();
     let start = Event::record_timed(main)?;
@@ -93,8 +99,9 @@ fn a_stream_waits_for_another_and_events_time_it() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_recorded_tensor_outlives_its_drop() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (main, side, x) =
         (Stream::current(CUDA).unwrap(), Stream::pooled(CUDA).unwrap(), filled(1 << 20, 1.0));
     side.wait_stream(main).unwrap();
@@ -110,8 +117,9 @@ fn a_recorded_tensor_outlives_its_drop() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_graph_keeps_dropped_tensors_from_being_reused() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (input, mut counter) = (filled(4096, 3.0), filled(4096, 0.0));
     let (mut graph, output) = Graph::capture(CUDA, || Ok(counter.f_add_(&input)? * 2.0)).unwrap();
     assert_eq!(total(&counter), 0.0, "a capture runs nothing");
@@ -123,8 +131,9 @@ fn a_graph_keeps_dropped_tensors_from_being_reused() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_graph_reuses_its_temporaries_and_frees_its_memory() {
-    needs!(alone);
+    let _gpu = own_gpu();
     empty_cache().unwrap();
     let (before, size) = (memory_stats(CUDA).unwrap(), 1 << 24);
     let x = filled(size, 0.0);
@@ -138,8 +147,9 @@ fn a_graph_reuses_its_temporaries_and_frees_its_memory() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_failed_graph_capture_leaves_the_device_working() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (x, stream) = (filled(8, 1.0), Stream::current(CUDA).unwrap());
     let still_works = || {
         assert_eq!(Stream::current(CUDA).unwrap(), stream);
@@ -176,8 +186,9 @@ fn a_failed_graph_capture_leaves_the_device_working() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn memory_stats_count_tensors_and_the_cache() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (stats, bytes) = (|| memory_stats(CUDA).unwrap(), 1u64 << 28);
     empty_cache().unwrap();
     reset_peak_memory(CUDA).unwrap();
@@ -192,8 +203,9 @@ fn memory_stats_count_tensors_and_the_cache() {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn the_tf32_switch_acts_and_its_guard_restores() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (before, a) = (Tf32::current().unwrap(), random(&[512, 512], 0, Kind::Float, CUDA));
     let exact = a.to_kind(Kind::Double).matmul(&a.to_kind(Kind::Double));
     let error_with = |setting: Tf32| {
@@ -206,9 +218,9 @@ fn the_tf32_switch_acts_and_its_guard_restores() {
     assert_eq!(Tf32::current().unwrap(), before);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn autocast_guards_nest_and_survive_a_panic(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn autocast_guards_nest_and_survive_a_panic(device: Device) {
     let x = Tensor::ones([2, 2], (Kind::Float, device)).set_requires_grad(true);
     let kind = || x.matmul(&x).kind();
     let outer = Autocast::enable(device, Kind::BFloat16).unwrap();

@@ -10,7 +10,9 @@ use tch_ops::dispatch::{
 };
 use tch_ops::{Error, Result};
 
-use crate::support::{CPU, CUDA, assert_error, fixture, in_own_process, leaf, needs, random, values};
+use crate::support::{
+    CPU, assert_error, expand, fixture, in_own_process, leaf, on_each_device, random, values,
+};
 
 /// `factor * x * x`
 struct ScaledSquare;
@@ -40,9 +42,9 @@ impl Operator for ScaledSquare {
 
 static SCALED_SQUARE: LazyLock<Handle> = LazyLock::new(|| register::<ScaledSquare>().unwrap());
 
+#[expand(on_each_device)]
 #[rstest]
-fn it_runs_with_defaults_and_has_two_derivatives(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn it_runs_with_defaults_and_has_two_derivatives(device: Device) {
     let x = leaf(&Tensor::from_slice(&[1.0, -3.0]).to(device));
     assert_eq!(values(&SCALED_SQUARE.call_for_tensor(&[(&x).into()]).unwrap()), [2.0, 18.0]);
     let call = |t: &[Tensor]| Ok(vec![SCALED_SQUARE.call_for_tensor(&[(&t[0]).into(), 0.5.into()])?]);

@@ -7,10 +7,11 @@ use tch::{CModule, Device, Kind, Tensor};
 use tch_ops::cuda::{empty_cache, memory_stats};
 use tch_ops::{BatchNormOptions, Window, nn};
 
-use crate::cases::{self, Case, small_cases};
+use crate::cases::table::tiny_rows;
+use crate::cases::{self, Case};
 use crate::support::{
-    CPU, CUDA, assert_error, assert_within, fixture, in_own_process, in_seeded_process, needs, random,
-    resident_bytes, values,
+    CUDA, assert_error, assert_within, expand, fixture, in_own_process, in_seeded_process, on_each_device,
+    own_gpu, random, resident_bytes, share_gpu, values,
 };
 use crate::torchscript::stored_example;
 
@@ -53,9 +54,9 @@ fn loss_through_everything(path: &Path) -> impl Fn(&Tensor) -> Tensor + use<> {
     }
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn memory_stays_flat_over_10_000_training_steps(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn memory_stays_flat_over_10_000_training_steps(device: Device) {
     if !in_seeded_process(&[("OMP_NUM_THREADS", "1")]) {
         return;
     }
@@ -75,8 +76,9 @@ fn memory_stays_flat_over_10_000_training_steps(#[values(CPU, CUDA)] device: Dev
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn after_asking_for_too_much_memory_the_next_call_works() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let ones = |shape: &[i64]| Tensor::ones(shape, (Kind::Float, CUDA));
     let conv = |batch: i64| {
         tch_ops::f_msd_conv(
@@ -98,9 +100,10 @@ fn fill_the_gpu() -> Vec<Tensor> {
 }
 
 /// Memory comes back block by block, so each allocation of both passes fails in turn.
-#[apply(small_cases)]
+#[apply(tiny_rows)]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn running_out_of_memory_at_any_point_loses_nothing(#[case] case: Case) {
-    needs!(CUDA);
+    let _gpu = share_gpu();
     // The allocator is limited, so that other tests keep their memory.
     if !in_own_process(&[("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.001")]) {
         return;
@@ -134,9 +137,9 @@ fn running_out_of_memory_at_any_point_loses_nothing(#[case] case: Case) {
     assert_eq!(memory_stats(CUDA).unwrap().allocated, before);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn loading_the_shared_library_beside_the_linked_crate_changes_nothing(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn loading_the_shared_library_beside_the_linked_crate_changes_nothing(device: Device) {
     if !in_own_process(&[]) {
         return;
     }

@@ -7,7 +7,7 @@ use tch_ops::cuda::{memory_stats, reset_peak_memory};
 
 use crate::cases::{self, Case, random_gradient, window};
 use crate::generic::{LAYOUTS, arranged};
-use crate::support::{CUDA, assert_close, leaf, needs, tolerance};
+use crate::support::{CUDA, assert_close, leaf, own_gpu, tolerance};
 
 /// The batch is copies of a small one, so each copy must give what that one gives alone.
 #[rstest]
@@ -20,8 +20,9 @@ use crate::support::{CUDA, assert_close, leaf, needs, tolerance};
 #[case::shift_conv2d(cases::shift_conv2d(&[1, 64, 32, 32], 64, 1, [1, 1], None))]
 #[case::shift_conv2d_stride(cases::shift_conv2d(&[1, 64, 32, 32], 8, 1, [1, 2], None))]
 #[case::matmul(cases::matmul(&[1, 512, 64], &[64, 72]))]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn huge_batches_pass_2_31_elements(#[case] case: Case, #[values(0, 2)] layout: usize) {
-    needs!(alone);
+    let _gpu = own_gpu();
     let small = arranged(&case.tensors(Kind::BFloat16, CUDA, 0), LAYOUTS[layout].1);
     let one = case.run(&small);
     let copies = (1 << 31) / small[0].numel().max(one.outputs[0].numel()) as i64 + 9;
@@ -68,8 +69,9 @@ fn huge_batches_pass_2_31_elements(#[case] case: Case, #[values(0, 2)] layout: u
 #[case::batch_norm_small_maps(cases::batch_norm(&[32, 512, 7, 7], 1, "affine relu"), 1.0)]
 #[case::depthwise_7(cases::depthwise_same(&[128, 384, 14, 14], [7, 7], [1, 1]), 0.1)]
 #[case::depthwise_31(cases::depthwise_same(&[64, 384, 32, 32], [31, 31], [1, 1]), 0.1)]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn backward_scratch_peaks_within_its_share(#[case] case: Case, #[case] share: f64) {
-    needs!(alone);
+    let _gpu = own_gpu();
     let inputs = case.tensors(Kind::BFloat16, CUDA, 0);
     let y = (case.call)(&inputs).unwrap().remove(0);
     let incoming = y.ones_like();

@@ -2,17 +2,20 @@
 
 mod autograd;
 mod cases;
+mod choices;
+mod configs;
 mod cuda;
 mod custom_operator;
 mod endurance;
 mod generic;
-mod kernels;
+
 mod large;
 mod layers;
 mod models;
 mod ops;
-mod products;
+mod precision;
 mod properties;
 mod reference;
+mod runtime_kernels;
 mod support;
 mod torchscript;

@@ -14,8 +14,9 @@ use tch::nn::{ModuleT, Path, VarStore};
 use tch::{Device, Kind};
 
 use crate::generic::channels_last;
-use crate::support::{CPU, CUDA, as_f64, assert_within, needs, random, say_skipped};
+use crate::support::{as_f64, assert_within, expand, on_each_device, random};
 
+#[expand(on_each_device)]
 #[rstest]
 #[case::msd(0, [2, 1, 11, 12])]
 #[case::spanet(1, [2, 3, 6, 7])]
@@ -23,12 +24,7 @@ use crate::support::{CPU, CUDA, as_f64, assert_within, needs, random, say_skippe
 #[case::shift_resnet(3, [3, 3, 12, 16])]
 #[case::mobilenet(4, [3, 3, 40, 40])]
 #[case::convnext(5, [2, 3, 32, 40])]
-fn the_benchmarks_two_sides_agree(
-    #[case] index: usize,
-    #[case] shape: [i64; 4],
-    #[values(CPU, CUDA)] device: Device,
-) {
-    needs!(device);
+fn the_benchmarks_two_sides_agree(device: Device, #[case] index: usize, #[case] shape: [i64; 4]) {
     let (network, mut stores) = (&networks::all()[index], [VarStore::new(device), VarStore::new(device)]);
     let models = [(0, Library::Ours), (1, Library::Tch)]
         .map(|(i, library)| (network.build)(library, stores[i].root()));
@@ -76,12 +72,11 @@ fn resnet18(path: Path) -> Layer {
 }
 
 /// `TCH_OPS_RESNET18` names `model.safetensors` of `timm/resnet18.a1_in1k`. TF32 is off, as in all tests.
+#[expand(on_each_device)]
 #[rstest]
-fn the_published_resnet18_gives_tchs_logits(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
-    let Some(weights) = std::env::var_os("TCH_OPS_RESNET18") else {
-        return say_skipped("TCH_OPS_RESNET18 is not set");
-    };
+#[ignore = "needs the weights"]
+fn the_published_resnet18_gives_tchs_logits(device: Device) {
+    let weights = std::env::var_os("TCH_OPS_RESNET18").expect("TCH_OPS_RESNET18 names the weights");
     let mut stores = [VarStore::new(device), VarStore::new(device)];
     let (ours, theirs) = (resnet18(stores[0].root()), tch::vision::resnet::resnet18(&stores[1].root(), 1000));
     stores.iter_mut().for_each(|store| store.load(&weights).unwrap());

@@ -12,7 +12,7 @@ use tch_ops::cuda::Tf32;
 use crate::cases::{self, Case, Results};
 use crate::generic::{LAYOUTS, arranged};
 use crate::reference;
-use crate::support::{CPU, CUDA, KINDS, as_f64, needs, random};
+use crate::support::{CPU, CUDA, KINDS, as_f64, expand, on_each_device, own_gpu, random};
 
 fn setting(name: &str, default: u32) -> u32 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
@@ -80,20 +80,15 @@ fn check_in<S: Strategy>(device: Device, is_tf32: bool, shapes: S, case: impl Fn
 }
 
 fn check<S: Strategy>(device: Device, shapes: S, case: impl Fn(S::Value) -> Case) {
-    needs!(device);
     check_in(device, false, shapes, case);
 }
 
-/// Stands beside the two devices, for the operators that may use it.
-const TF32: Option<Device> = None;
-
-fn check_product<S: Strategy>(device: Option<Device>, shapes: S, case: impl Fn(S::Value) -> Case) {
-    let Some(device) = device else {
-        needs!(alone);
-        let _tf32 = Tf32::ON.enter().unwrap();
-        return check_in(CUDA, true, shapes, case);
-    };
-    check(device, shapes, case);
+/// For the operators that may use TF32, beside their tests on each device.
+#[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn in_tf32(#[values(check_conv2d, check_shifts, check_matmul)] check: fn(Device, bool)) {
+    let (_gpu, _tf32) = (own_gpu(), Tf32::ON.enter().unwrap());
+    check(CUDA, true);
 }
 
 /// Sides that are multiples of the vector widths, and sides that are not.
@@ -105,8 +100,9 @@ fn image_or_volume() -> impl Strategy<Value = Vec<i64>> {
     prop_oneof![3 => vec(side(72), 2), 1 => vec(side(16), 3)]
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn msd_conv(#[values(CPU, CUDA)] device: Device) {
+fn msd_conv(device: Device) {
     let shapes = (1..3i64, 1..20i64, image_or_volume(), 1..10i64, 0..20i64, any::<[bool; 2]>());
     check(device, shapes, |(batch, channels, sides, outputs, dilation, [bias, relu])| {
         let dilation = 1 + dilation % sides.iter().min().unwrap();
@@ -114,8 +110,9 @@ fn msd_conv(#[values(CPU, CUDA)] device: Device) {
     });
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn msd_block(#[values(CPU, CUDA)] device: Device) {
+fn msd_block(device: Device) {
     let shapes = (1..3i64, 1..12i64, image_or_volume(), vec((1..3i64, 0..17i64), 1..14));
     check(device, shapes, |(batch, channels, sides, layers)| {
         let smallest = sides.iter().min().unwrap();
@@ -138,13 +135,15 @@ fn windows(most_kernel: i64, most_side: i64) -> impl Strategy<Value = ([i64; 2],
     })
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn ncrelu(#[values(CPU, CUDA)] device: Device) {
+fn ncrelu(device: Device) {
     check(device, vec(side(16), 2..5), |shape| cases::ncrelu(&shape));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn im2col_and_col2im(#[values(CPU, CUDA)] device: Device) {
+fn im2col_and_col2im(device: Device) {
     check(
         device,
         (vec(1..5i64, 1..3), windows(6, 40), any::<bool>()),
@@ -161,15 +160,17 @@ fn im2col_and_col2im(#[values(CPU, CUDA)] device: Device) {
     );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn irnn(#[values(CPU, CUDA)] device: Device) {
+fn irnn(device: Device) {
     check(device, [(1..4i64).boxed(), (1..4i64).boxed(), side(100).boxed(), side(150).boxed()], |shape| {
         cases::irnn(&shape)
     });
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn batch_norm(#[values(CPU, CUDA)] device: Device) {
+fn batch_norm(device: Device) {
     let features = proptest::sample::subsequence(vec!["eval", "affine", "residual", "relu", "six"], 0..=4);
     check(
         device,
@@ -182,8 +183,9 @@ fn batch_norm(#[values(CPU, CUDA)] device: Device) {
     );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn depthwise(#[values(CPU, CUDA)] device: Device) {
+fn depthwise(device: Device) {
     let tuned = select(vec![
         ([3, 3], [1, 1]),
         ([3, 3], [2, 2]),
@@ -210,8 +212,13 @@ fn depthwise(#[values(CPU, CUDA)] device: Device) {
     );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn conv2d(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
+fn conv2d(device: Device) {
+    check_conv2d(device, false);
+}
+
+fn check_conv2d(device: Device, is_tf32: bool) {
     let each = || prop_oneof![3 => 1..10i64, 2 => (1..10i64).prop_map(|n| n * 8)];
     let shapes = (
         1..4i64,
@@ -221,20 +228,30 @@ fn conv2d(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
         windows(4, 20),
         select(&["", "bias", "bias relu"][..]),
     );
-    check_product(device, shapes, |(batch, groups, channels, filters, (kernel, window, sides), features)| {
-        cases::conv2d(
-            &[batch, groups * channels, sides[0], sides[1]],
-            groups * filters,
-            kernel,
-            window,
-            groups,
-            features,
-        )
-    });
+    check_in(
+        device,
+        is_tf32,
+        shapes,
+        |(batch, groups, channels, filters, (kernel, window, sides), features)| {
+            cases::conv2d(
+                &[batch, groups * channels, sides[0], sides[1]],
+                groups * filters,
+                kernel,
+                window,
+                groups,
+                features,
+            )
+        },
+    );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn shift_and_its_convolution(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
+fn shift_and_its_convolution(device: Device) {
+    check_shifts(device, false);
+}
+
+fn check_shifts(device: Device, is_tf32: bool) {
     let stride = prop_oneof![2 => Just([1i64; 2]), 1 => [1..4i64, 1..4i64]];
     let border = proptest::option::weighted(0.3, [0..3i64, 0..3i64]);
     let shapes = (
@@ -244,7 +261,7 @@ fn shift_and_its_convolution(#[values(Some(CPU), Some(CUDA), TF32)] device: Opti
         stride,
         border,
     );
-    check_product(device, shapes, |(shape, filters, reach, stride, border)| {
+    check_in(device, is_tf32, shapes, |(shape, filters, reach, stride, border)| {
         let shape = <[i64; 4]>::from(shape);
         filters.map_or_else(
             || cases::shift(&shape, reach, border),
@@ -253,10 +270,16 @@ fn shift_and_its_convolution(#[values(Some(CPU), Some(CUDA), TF32)] device: Opti
     });
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn matmul(#[values(Some(CPU), Some(CUDA), TF32)] device: Option<Device>) {
-    check_product(
+fn matmul(device: Device) {
+    check_matmul(device, false);
+}
+
+fn check_matmul(device: Device, is_tf32: bool) {
+    check_in(
         device,
+        is_tf32,
         (vec((1..4i64, 0..4u8), 0..3), [side(300), side(200), side(300)]),
         |(batch, [rows, depth, columns])| {
             let [a, b] = [0, 1].map(|side| {
@@ -289,8 +312,9 @@ fn broadcasting(axes: &[(i64, [bool; 3])], flag: usize) -> Vec<i64> {
     axes.iter().map(|(size, flags)| if flags[flag] && flags[2] { 1 } else { *size }).collect()
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn functions(#[values(CPU, CUDA)] device: Device) {
+fn functions(device: Device) {
     check(device, (flagged_axes(), select(&["relu", "log", "exp", "reshape"][..])), |(axes, operator)| {
         match operator {
             "reshape" => cases::reshape(&sizes(&axes), &sizes(&axes).into_iter().rev().collect::<Vec<_>>()),
@@ -299,16 +323,18 @@ fn functions(#[values(CPU, CUDA)] device: Device) {
     });
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn broadcasts(#[values(CPU, CUDA)] device: Device) {
+fn broadcasts(device: Device) {
     check(device, (flagged_axes(), select(&["add", "sub", "mul", "pow"][..])), |(axes, operator)| {
         let [a, b] = [0, 1].map(|flag| broadcasting(&axes, flag));
         cases::elementwise(operator, &[&a, &b[flagged(&axes, 2).len() / 4..]])
     });
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn expressions(#[values(CPU, CUDA)] device: Device) {
+fn expressions(device: Device) {
     let reduction = proptest::option::of(select(&["sum", "mean", "max", "min"][..]));
     check(device, (flagged_axes(), reduction), |(axes, reduction)| {
         let shapes = [&sizes(&axes)[..], &broadcasting(&axes, 0), &broadcasting(&axes, 1)];
@@ -323,8 +349,9 @@ fn expressions(#[values(CPU, CUDA)] device: Device) {
     });
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn reductions(#[values(CPU, CUDA)] device: Device) {
+fn reductions(device: Device) {
     check(
         device,
         (flagged_axes(), select(&["sum", "amax"][..]), any::<bool>()),
@@ -332,8 +359,9 @@ fn reductions(#[values(CPU, CUDA)] device: Device) {
     );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn permute_and_slice(#[values(CPU, CUDA)] device: Device) {
+fn permute_and_slice(device: Device) {
     check(device, (flagged_axes(), any::<bool>()), |(axes, permutes)| {
         let (shape, mut order): (Vec<_>, Vec<_>) = axes.iter().map(|axis| axis.0).zip(0..).unzip();
         order.sort_by_key(|&axis: &i64| axes[axis as usize].1);

@@ -1,10 +1,10 @@
 //! Devices, seeded data and comparisons.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+pub use macro_rules_attribute::apply as expand;
 use tch::{Device, Kind, Tensor};
 
 pub const CPU: Device = Device::Cpu;
@@ -18,47 +18,57 @@ pub fn test_name() -> String {
     std::thread::current().name().unwrap_or("?").into()
 }
 
-pub fn say_skipped(reason: &str) {
-    // Straight to the stream, since the test runner hides what a passing test prints.
-    let _ = writeln!(std::io::stderr(), "skipped ({reason}): {}", test_name());
-}
-
-fn is_present(device: Device) -> bool {
+fn start_gpu() {
     static FULL_ACCURACY: Once = Once::new();
-    if device == CPU {
-        return true;
-    }
-    if tch_ops::cuda::Stream::current(device).is_ok() {
-        FULL_ACCURACY.call_once(|| tch_ops::cuda::Tf32::OFF.set().unwrap());
-        return true;
-    }
-    let required = std::env::var("TCH_OPS_REQUIRE_CUDA").is_ok_and(|value| value == "1");
-    assert!(!required, "TCH_OPS_REQUIRE_CUDA=1, but: {:?}", tch_ops::cuda::Stream::current(device));
-    say_skipped("no GPU");
-    false
+    tch_ops::cuda::Stream::current(CUDA).expect("this test needs a GPU");
+    FULL_ACCURACY.call_once(|| tch_ops::cuda::Tf32::OFF.set().unwrap());
 }
 
-pub fn share(device: Device) -> Option<Option<RwLockReadGuard<'static, ()>>> {
-    is_present(device).then(|| device.is_cuda().then(|| GPU.read().unwrap_or_else(PoisonError::into_inner)))
+pub fn share_gpu() -> RwLockReadGuard<'static, ()> {
+    start_gpu();
+    GPU.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn own_gpu() -> Option<RwLockWriteGuard<'static, ()>> {
-    is_present(CUDA).then(|| GPU.write().unwrap_or_else(PoisonError::into_inner))
+/// Keeps other tests off the GPU meanwhile.
+pub fn own_gpu() -> RwLockWriteGuard<'static, ()> {
+    start_gpu();
+    GPU.write().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Skips the test if the device is missing. `alone` keeps other tests off the GPU meanwhile.
-macro_rules! needs {
-    (alone) => {
-        let Some(_gpu) = $crate::support::own_gpu() else { return };
+/// `#[expand(on_each_device)]` makes the tests `cpu` and `cuda` of one whose first argument is the device.
+/// The second is ignored where the build saw no GPU.
+macro_rules! on_each_device {
+    ($(#[$($attribute:tt)*])* fn $name:ident($device:ident: $type:ty $(, $($rest:tt)*)?) $body:block) => {
+        mod $name {
+            use super::*;
+
+            $(#[$($attribute)*])*
+            fn cpu($($($rest)*)?) {
+                let $device: $type = $crate::support::CPU;
+                $body
+            }
+
+            $(#[$($attribute)*])*
+            #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+            #[allow(unused_attributes, reason = "the test may be ignored for a reason of its own")]
+            fn cuda($($($rest)*)?) {
+                let (_gpu, $device): (_, $type) = ($crate::support::share_gpu(), $crate::support::CUDA);
+                $body
+            }
+        }
     };
-    ($device:expr) => {
-        let Some(_gpu) = $crate::support::share($device) else { return };
-    };
 }
-pub(crate) use needs;
+pub(crate) use on_each_device;
+
+#[test]
+fn a_required_gpu_is_there() {
+    let is_required = std::env::var("TCH_OPS_REQUIRE_CUDA").is_ok_and(|value| value == "1");
+    let stream = tch_ops::cuda::Stream::current(CUDA);
+    assert!(!is_required || stream.is_ok(), "TCH_OPS_REQUIRE_CUDA=1, but: {stream:?}");
+}
 
 /// Runs the tests that the arguments select in a process of their own.
-pub fn passes_in_child(arguments: &[&str], settings: &[(&str, &str)]) {
+fn passes_in_child(arguments: &[&str], settings: &[(&str, &str)]) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(arguments).env("TCH_OPS_TEST_CHILD", "1").envs(settings.iter().copied());
     let output = command.output().unwrap();
@@ -70,7 +80,7 @@ pub fn passes_in_child(arguments: &[&str], settings: &[(&str, &str)]) {
 pub fn in_own_process(settings: &[(&str, &str)]) -> bool {
     let is_child = std::env::var_os("TCH_OPS_TEST_CHILD").is_some();
     if !is_child {
-        passes_in_child(&["--exact", &test_name()], settings);
+        passes_in_child(&["--include-ignored", "--exact", &test_name()], settings);
     }
     is_child
 }
@@ -134,7 +144,9 @@ pub fn assert_within(what: &str, got: &Tensor, expected: &Tensor, tolerance: f64
     if expected.numel() == 0 {
         return;
     }
-    let (got, expected) = (as_f64(got), as_f64(expected));
+    // On the GPU if the reference is there, which spares large results the way to the host.
+    let [got, expected] =
+        [got, expected].map(|tensor| tensor.detach().to(expected.device()).to_kind(Kind::Double));
     let errors = (&got - &expected).abs().nan_to_num(f64::INFINITY, f64::INFINITY, None).reshape(-1);
     let (worst, scale) = (errors.argmax(0, false).int64_value(&[]), expected.abs().max().double_value(&[]));
     let at = |tensor: &Tensor| tensor.reshape(-1).double_value(&[worst]);

@@ -5,7 +5,9 @@ use tch::nn::{Module, OptimizerConfig, VarStore};
 use tch::{CModule, Device, Kind, Reduction, Tensor, TrainableCModule};
 use tch_ops::nn::{MsdConfig, msd_network};
 
-use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, in_own_process, needs, random};
+use crate::support::{
+    CPU, assert_error, assert_within, expand, fixture, in_own_process, on_each_device, random,
+};
 
 /// An input of a stored model, and the output that plain PyTorch gave.
 pub fn stored_example(model: &str) -> (Tensor, Tensor) {
@@ -14,9 +16,9 @@ pub fn stored_example(model: &str) -> (Tensor, Tensor) {
     (tensors.remove("x").unwrap(), tensors.remove("y").unwrap())
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_model_scripted_in_python_runs_and_trains(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_model_scripted_in_python_runs_and_trains(device: Device) {
     tch_ops::init();
     let store = VarStore::new(device);
     let model = TrainableCModule::load(fixture("msd_scripted.pt"), store.root()).unwrap();
@@ -32,9 +34,9 @@ fn a_model_scripted_in_python_runs_and_trains(#[values(CPU, CUDA)] device: Devic
     assert!(store.trainable_variables().iter().all(|variable| variable.grad().defined()));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_stored_model_of_the_products_still_runs(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_stored_model_of_the_products_still_runs(device: Device) {
     tch_ops::init();
     let (model, (x, y)) = (
         CModule::load_on_device(fixture("products_scripted.pt"), device).unwrap(),
@@ -43,9 +45,9 @@ fn a_stored_model_of_the_products_still_runs(#[values(CPU, CUDA)] device: Device
     assert_within("output", &model.forward_ts(&[x.to(device)]).unwrap(), &y, 1e-5);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_traced_network_takes_other_sizes(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_traced_network_takes_other_sizes(device: Device) {
     let mut store = VarStore::new(device);
     let network = msd_network(store.root(), 1, 2, MsdConfig { depth: 4, ..Default::default() });
     store.load(fixture("msd_network.safetensors")).unwrap();

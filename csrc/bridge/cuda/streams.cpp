@@ -9,10 +9,6 @@
 
 namespace tch_ops {
 
-struct MemoryStats {
-  uint64_t allocated, peak_allocated, reserved, peak_reserved;
-};
-
 namespace allocator = c10::cuda::CUDACachingAllocator;
 using c10::cuda::CUDAEvent;
 
@@ -38,37 +34,37 @@ Error tch_ops_device_swap(int32_t* device) {
 }
 
 Error tch_ops_stream_current(int32_t device, StreamId* stream) {
-  return guarded([&] { *stream = StreamId::of(c10::cuda::getCurrentCUDAStream(device)); });
+  return guarded([&] { *stream = id_of(c10::cuda::getCurrentCUDAStream(device)); });
 }
 
 Error tch_ops_stream_pooled(int32_t device, bool high_priority, StreamId* stream) {
-  return guarded([&] { *stream = StreamId::of(c10::cuda::getStreamFromPool(high_priority, device)); });
+  return guarded([&] { *stream = id_of(c10::cuda::getStreamFromPool(high_priority, device)); });
 }
 
 Error tch_ops_stream_make_current(StreamId stream) {
-  return guarded([&] { c10::cuda::setCurrentCUDAStream(stream.get()); });
+  return guarded([&] { c10::cuda::setCurrentCUDAStream(stream_of(stream)); });
 }
 
 Error tch_ops_stream_handle(StreamId stream, cudaStream_t* handle) {
-  return guarded([&] { *handle = stream.get().stream(); });
+  return guarded([&] { *handle = stream_of(stream).stream(); });
 }
 
 Error tch_ops_stream_synchronize(StreamId stream) {
-  return guarded([&] { stream.get().synchronize(); });
+  return guarded([&] { stream_of(stream).synchronize(); });
 }
 
 Error tch_ops_stream_is_done(StreamId stream, bool* done) {
-  return guarded([&] { *done = stream.get().query(); });
+  return guarded([&] { *done = stream_of(stream).query(); });
 }
 
 Error tch_ops_stream_record_tensor(StreamId stream, const at::Tensor* tensor) {
-  return guarded([&] { tensor->record_stream(stream.get().unwrap()); });
+  return guarded([&] { tensor->record_stream(stream_of(stream).unwrap()); });
 }
 
 Error tch_ops_event_record(StreamId stream, bool timed, CUDAEvent** result) {
   return guarded([&] {
     auto event = std::make_unique<CUDAEvent>(timed ? cudaEventDefault : cudaEventDisableTiming);
-    event->record(stream.get());
+    event->record(stream_of(stream));
     *result = event.release();
   });
 }
@@ -78,7 +74,7 @@ Error tch_ops_event_free(CUDAEvent* event) {
 }
 
 Error tch_ops_event_block(CUDAEvent* event, StreamId stream) {
-  return guarded([&] { event->block(stream.get()); });
+  return guarded([&] { event->block(stream_of(stream)); });
 }
 
 Error tch_ops_event_synchronize(CUDAEvent* event) {
@@ -93,7 +89,7 @@ Error tch_ops_event_milliseconds(CUDAEvent* start, CUDAEvent* end, float* millis
   return guarded([&] { *milliseconds = start->elapsed_time(*end); });
 }
 
-Error tch_ops_memory_stats(int32_t device, MemoryStats* result) {
+Error tch_ops_memory_stats(int32_t device, AllocatorStats* result) {
   return guarded([&] {
     auto stats = allocator::getDeviceStats(device);
     auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);

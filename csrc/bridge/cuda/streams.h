@@ -2,16 +2,14 @@
 
 #include <c10/cuda/CUDAStream.h>
 
+#include "abi/bridge.h"
+
 namespace tch_ops {
 
-// libtorch's name for a stream. Its streams live as long as the process.
-struct StreamId {
-  int64_t id;
-  int32_t device;
+inline StreamId id_of(c10::cuda::CUDAStream stream) { return {stream.id(), stream.device_index()}; }
 
-  static StreamId of(c10::cuda::CUDAStream stream) { return {stream.id(), stream.device_index()}; }
-
-  c10::cuda::CUDAStream get() const { return c10::cuda::CUDAStream::unpack3(id, device, c10::kCUDA); }
-};
+inline c10::cuda::CUDAStream stream_of(StreamId id) {
+  return c10::cuda::CUDAStream::unpack3(id.id, id.device, c10::kCUDA);
+}
 
 }  // namespace tch_ops

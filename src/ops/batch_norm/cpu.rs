@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::operators::{Forward, Reverse};
-use super::plan::Settings;
 use crate::Result;
-use crate::bridge::parallel_for_each;
-use crate::ops::host::{self, Real, Values};
+use crate::kernels::norm::{Forward, Reverse, Settings};
+use crate::sys::parallel_for_each;
+use crate::tensor::host::{self, Real, Values, with_real};
 
 /// Data of the shape `[outer][channels][inner]`, cut into tasks by its shape alone, so that sums keep their order.
 #[derive(Clone, Copy)]
@@ -156,7 +155,15 @@ impl<F: Real> Line<F> {
     }
 }
 
-pub fn forward<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
+pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
+    with_real!(pass.x.f_kind()?, forward_in(settings, pass))
+}
+
+pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
+    with_real!(pass.x.f_kind()?, backward_in(settings, pass))
+}
+
+fn forward_in<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
     let (data, read) = (Data::of(settings), |tensor| Values::<F>::of(&settings.layout.view(tensor)?));
     let (x, residual) = (read(pass.x)?, pass.residual.map(read).transpose()?);
     let (inputs, adds, relu) =
@@ -180,7 +187,7 @@ pub fn forward<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
     })
 }
 
-pub fn backward<F: Real>(settings: &Settings, mut pass: Reverse) -> Result<()> {
+fn backward_in<F: Real>(settings: &Settings, mut pass: Reverse) -> Result<()> {
     let (data, read) = (Data::of(settings), |tensor| Values::<F>::of(&settings.layout.view(tensor)?));
     let (x, grad, output) = (read(pass.x)?, read(pass.grad)?, pass.output.map(read).transpose()?);
     let (inputs, is_stored, relu) =

@@ -1,9 +1,8 @@
 //! Batch normalisation, fused with a residual and a ReLU, or with a ReLU6.
 
+mod check;
 mod cpu;
-mod cuda;
 mod operators;
-mod plan;
 
 pub use operators::{Eval, Gradients, Train, Update};
 use tch::Tensor;

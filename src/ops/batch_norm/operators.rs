@@ -2,40 +2,39 @@
 
 use tch::Tensor;
 
-use super::plan::{Plan, Settings};
-use super::{cpu, cuda};
+use super::check::{BatchNormCall, settings_of};
+use super::cpu;
 use crate::dispatch::{Args, Backward, Operator, Saves, empty};
 use crate::error::require;
-use crate::ops::host::with_real;
-use crate::ops::wanted::{self, Wanted};
-use crate::ops::{Builtin, check};
+use crate::kernels::norm::{self, Forward, Reverse, Settings};
+use crate::ops::Builtin;
+use crate::tensor::check;
+use crate::tensor::wanted::{self, Wanted};
 use crate::{Error, Result};
 
-/// The tensors of a forward pass. In training, the statistics are written.
-pub(super) struct Forward<'a> {
-    pub x: &'a Tensor,
-    /// The weight, the bias, the mean and the variance.
-    pub per_channel: [Option<&'a Tensor>; 4],
-    pub residual: Option<&'a Tensor>,
-    pub output: &'a Tensor,
-    pub training: bool,
-}
+/// What the four public operators share.
+struct Public;
 
-impl<'a> Forward<'a> {
+impl Public {
     fn outputs(args: &Args, training: bool) -> Result<Vec<Tensor>> {
-        let (plan, x) = (Plan::of(args)?, args.tensor("x")?);
-        plan.check_eps(args)?;
-        let mut outputs = vec![plan.empty_like_x(x)?];
+        let (call, x) = (BatchNormCall::of(args)?, args.tensor("x")?);
+        call.check_eps(args)?;
+        let mut outputs = vec![call.empty_like_x(x)?];
         if training {
-            plan.check_count()?;
+            call.check_count()?;
             for _ in 0..2 {
-                outputs.push(empty(x, &[plan.channels()], check::accumulator(plan.kind))?);
+                outputs.push(empty(x, &[call.channels()], check::accumulator(call.kind))?);
             }
         }
         Ok(outputs)
     }
 
-    fn run(args: &'a Args, outputs: &'a [Tensor], is_relu6: bool) -> Result<()> {
+    fn run(
+        args: &Args,
+        outputs: &[Tensor],
+        is_relu6: bool,
+        compute: fn(&Settings, &Forward) -> Result<()>,
+    ) -> Result<()> {
         let (x, training) = (args.tensor("x")?, outputs.len() == 3);
         if x.numel() == 0 {
             return Ok(outputs[1..]
@@ -47,13 +46,10 @@ impl<'a> Forward<'a> {
         let per_channel =
             [args.optional_tensor("weight")?, args.optional_tensor("bias")?, Some(mean), Some(var)];
         let residual = if is_relu6 { None } else { args.optional_tensor("residual")? };
-        let this = Self { x, per_channel, residual, output: &outputs[0], training };
-        let settings = Settings::of(args, is_relu6)?;
-        if x.device().is_cuda() {
-            cuda::forward(&settings, &this)
-        } else {
-            with_real!(x.f_kind()?, cpu::forward(&settings, &this))
-        }
+        compute(
+            &settings_of(args, is_relu6)?,
+            &Forward { x, per_channel, residual, output: &outputs[0], training },
+        )
     }
 
     fn saves(args: &Args, is_relu6: bool) -> Result<Saves> {
@@ -72,8 +68,8 @@ impl<'a> Forward<'a> {
         let masked = if output.is_some() { "residual" } else { "" };
         let [by_mean, by_var] = if training { [""; 2] } else { ["mean", "var"] };
         let wanted = Wanted::by(pass, ["x", masked, "weight", "bias", by_mean, by_var])?;
-        let call = if is_relu6 { Gradients::<true>::call } else { Gradients::<false>::call };
-        let gradients = call(&[
+        let backward = if is_relu6 { Gradients::<true>::call } else { Gradients::<false>::call };
+        let gradients = backward(&[
             pass.grad(0)?.into(),
             args.tensor("x")?.into(),
             args.optional_tensor("weight")?.into(),
@@ -106,23 +102,23 @@ impl<const RELU6: bool> Operator for Train<RELU6> {
     };
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Forward::outputs(args, true)
+        Public::outputs(args, true)
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs, RELU6)
+        Public::run(args, outputs, RELU6, cpu::forward)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs, RELU6)
+        Public::run(args, outputs, RELU6, norm::forward)
     }
 
     fn saves(args: &Args) -> Result<Saves> {
-        Ok(Forward::saves(args, RELU6)?.output(1).output(2).non_differentiable(1).non_differentiable(2))
+        Ok(Public::saves(args, RELU6)?.output(1).output(2).non_differentiable(1).non_differentiable(2))
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        Forward::backward(pass, true, RELU6)
+        Public::backward(pass, true, RELU6)
     }
 }
 
@@ -139,42 +135,51 @@ impl<const RELU6: bool> Operator for Eval<RELU6> {
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         args.tensor("mean").and(args.tensor("var"))?;
-        Forward::outputs(args, false)
+        Public::outputs(args, false)
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs, RELU6)
+        Public::run(args, outputs, RELU6, cpu::forward)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Forward::run(args, outputs, RELU6)
+        Public::run(args, outputs, RELU6, norm::forward)
     }
 
     fn saves(args: &Args) -> Result<Saves> {
-        Ok(Forward::saves(args, RELU6)?.argument("mean").argument("var"))
+        Ok(Public::saves(args, RELU6)?.argument("mean").argument("var"))
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        Forward::backward(pass, false, RELU6)
+        Public::backward(pass, false, RELU6)
     }
-}
-
-/// The tensors of a backward pass.
-pub(super) struct Reverse<'a> {
-    pub grad: &'a Tensor,
-    pub x: &'a Tensor,
-    pub per_channel: [Option<&'a Tensor>; 4],
-    pub output: Option<&'a Tensor>,
-    pub training: bool,
-    pub x_gradient: Option<Tensor>,
-    /// The gradient before the ReLU, which is the residual's.
-    pub masked_grad: Option<Tensor>,
-    pub per_channel_gradients: [Option<Tensor>; 4],
 }
 
 /// `wanted` flags x, the gradient before the ReLU, the weight, the bias, the mean and the variance.
 /// `output` is given if a residual came before the ReLU.
 pub struct Gradients<const RELU6: bool>;
+
+impl<const RELU6: bool> Gradients<RELU6> {
+    fn run(args: &Args, outputs: &[Tensor], compute: fn(&Settings, Reverse) -> Result<()>) -> Result<()> {
+        let (x, mut gradients) = (args.tensor("x")?, wanted::spread(args, outputs)?);
+        if x.numel() == 0 {
+            return wanted::zero(&mut gradients);
+        }
+        let [x_gradient, masked_grad, per_channel_gradients @ ..]: [_; 6] = gradients;
+        let (weight, bias) = (args.optional_tensor("weight")?, args.optional_tensor("bias")?);
+        let pass = Reverse {
+            grad: args.tensor("grad")?,
+            x,
+            per_channel: [weight, bias, Some(args.tensor("mean")?), Some(args.tensor("var")?)],
+            output: args.optional_tensor("output")?,
+            training: args.bool("training")?,
+            x_gradient,
+            masked_grad,
+            per_channel_gradients,
+        };
+        compute(&settings_of(args, RELU6)?, pass)
+    }
+}
 
 macro_rules! gradients_schema {
     ($name:literal) => {
@@ -194,45 +199,24 @@ impl<const RELU6: bool> Operator for Gradients<RELU6> {
     };
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let (plan, x) = (Plan::of(args)?, args.tensor("x")?);
+        let (call, x) = (BatchNormCall::of(args)?, args.tensor("x")?);
         wanted::allocate::<6>(args, |index| match index {
-            0 => plan.empty_like_x(x),
-            1 => plan.empty_like_x(args.tensor("output")?),
+            0 => call.empty_like_x(x),
+            1 => call.empty_like_x(args.tensor("output")?),
             _ => empty(
                 x,
-                &[plan.channels()],
+                &[call.channels()],
                 args.tensor(["weight", "bias", "mean", "var"][index - 2])?.f_kind()?,
             ),
         })
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (x, mut gradients) = (args.tensor("x")?, wanted::spread(args, outputs)?);
-        if x.numel() == 0 {
-            return wanted::zero(&mut gradients);
-        }
-        let [x_gradient, masked_grad, per_channel_gradients @ ..]: [_; 6] = gradients;
-        let (weight, bias) = (args.optional_tensor("weight")?, args.optional_tensor("bias")?);
-        let pass = Reverse {
-            grad: args.tensor("grad")?,
-            x,
-            per_channel: [weight, bias, Some(args.tensor("mean")?), Some(args.tensor("var")?)],
-            output: args.optional_tensor("output")?,
-            training: args.bool("training")?,
-            x_gradient,
-            masked_grad,
-            per_channel_gradients,
-        };
-        let settings = Settings::of(args, RELU6)?;
-        if x.device().is_cuda() {
-            cuda::backward(&settings, pass)
-        } else {
-            with_real!(x.f_kind()?, cpu::backward(&settings, pass))
-        }
+        Self::run(args, outputs, cpu::backward)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::cpu(args, outputs)
+        Self::run(args, outputs, norm::backward)
     }
 
     fn backward(_: &mut Backward) -> Result<()> {
@@ -245,6 +229,21 @@ impl<const RELU6: bool> Operator for Gradients<RELU6> {
 /// Only the shape of `x` is read.
 pub struct Update;
 
+type UpdateFn = fn([&Tensor; 2], [&Tensor; 2], &Tensor, f64, f64) -> Result<()>;
+
+impl Update {
+    fn run(args: &Args, update: UpdateFn) -> Result<()> {
+        let (x, momentum) = (args.tensor("x")?, args.float("momentum")?);
+        if x.numel() == 0 {
+            return Ok(());
+        }
+        let batch = [args.tensor("mean")?, args.tensor("var")?];
+        let running = [args.tensor("running_mean")?, args.tensor("running_var")?];
+        let count = (x.numel() / batch[0].numel()) as f64;
+        update(running, batch, x, momentum, count / (count - 1.0))
+    }
+}
+
 impl Operator for Update {
     const SCHEMA: &str = "tch_ops::_batch_norm_update(Tensor(a!) running_mean, Tensor(b!) running_var, Tensor mean, \
                           Tensor var, Tensor x, int channel_dim, float momentum) -> ()";
@@ -253,22 +252,14 @@ impl Operator for Update {
         for name in ["running_mean", "running_var"] {
             require!(args.tensor(name)?.is_contiguous(), name, "a contiguous tensor", "a strided one");
         }
-        Plan::of(args)?.check_count().map(|()| vec![])
+        BatchNormCall::of(args)?.check_count().map(|()| vec![])
     }
 
     fn cpu(args: &Args, _: &mut [Tensor]) -> Result<()> {
-        let (x, momentum) = (args.tensor("x")?, args.float("momentum")?);
-        if x.numel() == 0 {
-            return Ok(());
-        }
-        let batch = [args.tensor("mean")?, args.tensor("var")?];
-        let running = [args.tensor("running_mean")?, args.tensor("running_var")?];
-        let count = (x.numel() / batch[0].numel()) as f64;
-        let update = if x.device().is_cuda() { cuda::update } else { cpu::update };
-        update(running, batch, x, momentum, count / (count - 1.0))
+        Self::run(args, cpu::update)
     }
 
-    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::cpu(args, outputs)
+    fn cuda(args: &Args, _: &mut [Tensor]) -> Result<()> {
+        Self::run(args, norm::update)
     }
 }

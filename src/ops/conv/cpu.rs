@@ -2,39 +2,110 @@
 
 use std::sync::LazyLock;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::Gradients;
-use super::plan::Plan;
+use super::check::ConvCall;
 use crate::Result;
 use crate::dispatch::{Handle, Value};
-use crate::ops::check::widened;
-use crate::ops::window::Window;
+use crate::kernels::conv::Geometry;
+use crate::sys::abi::index::Axis;
+use crate::tensor::check::{LONGEST_F32_SUM, widened, widened_for_sum};
+use crate::tensor::window::Window;
 
-pub fn forward(plan: &Plan, bias: Option<&Tensor>, relu: bool, output: &mut Tensor) -> Result<()> {
-    plan.axes()?;
-    let (Window { stride, padding, dilation }, bias) = (plan.window, bias.map(widened).transpose()?);
-    let mut y =
-        widened(plan.x)?.f_conv2d(&widened(plan.weight)?, bias, stride, padding, dilation, plan.groups)?;
-    if relu {
-        y = y.f_relu_()?;
-    }
-    Ok(output.f_copy_(&y)?)
+pub fn forward(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, output: &mut Tensor) -> Result<()> {
+    let terms = conv.geometry()?.channels * conv.kernel[0] * conv.kernel[1];
+    let (Window { stride, padding, dilation }, wide) = (conv.window, |tensor| widened_for_sum(tensor, terms));
+    let y = wide(conv.x)?.f_conv2d(
+        &wide(conv.weight)?,
+        bias.map(wide).transpose()?,
+        stride,
+        padding,
+        dilation,
+        conv.groups,
+    )?;
+    Ok(output.f_copy_(&if relu { y.f_relu()? } else { y })?)
 }
 
-pub fn backward(plan: &Plan, grad: &Tensor, mut gradients: Gradients) -> Result<()> {
+/// libtorch's gradient of x for an `index` of 0, and of the weight for 1.
+fn gradient(tensors: [&Tensor; 3], window: Window, groups: i64, index: usize) -> Result<Tensor> {
     // tch has no binding for it.
     static BACKWARD: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::convolution_backward"));
-    let before =
-        [widened(grad)?.into(), widened(plan.x)?.into(), widened(plan.weight)?.into(), [plan.filters].into()];
-    let wanted = Value::Bools(gradients.iter().map(Option::is_some).collect());
-    let arguments = plan.window.among(before, [false.into(), [0, 0].into(), plan.groups.into(), wanted]);
+    let ([grad, x, weight], wanted) =
+        (tensors.map(Value::from), Value::Bools(vec![index == 0, index == 1, false]));
+    let arguments =
+        window.among([grad, x, weight, Value::None], [false.into(), [0, 0].into(), groups.into(), wanted]);
     let results = BACKWARD.as_ref().map_err(Clone::clone)?.call(&arguments)?;
-    for (gradient, result) in gradients.iter_mut().zip(&results) {
-        gradient
-            .iter_mut()
-            .zip(result.tensors())
-            .try_for_each(|(gradient, result)| gradient.f_copy_(result))?;
+    Ok(results[index].tensors()[0].shallow_clone())
+}
+
+/// Cuts `0..count` into runs, as their start and length.
+fn runs(count: i64, most: i64) -> impl Iterator<Item = (i64, i64)> + Clone {
+    (0..count).step_by(most as usize).map(move |start| (start, most.min(count - start)))
+}
+
+/// The pixels of `x` under a run of outputs along one axis, and the zeros of the padding before and after them.
+fn under(x: &Tensor, dim: i64, axis: Axis, (start, length): (i64, i64)) -> Result<(Tensor, [i64; 2])> {
+    let [size, kernel, stride, padding, dilation] =
+        [axis.size, axis.kernel, axis.stride, axis.padding, axis.dilation].map(i64::from);
+    let (first, span) = (start * stride - padding, (length - 1) * stride + (kernel - 1) * dilation + 1);
+    let (low, high) = (first.clamp(0, size), (first + span).clamp(0, size));
+    let before = (low - first).clamp(0, span);
+    Ok((x.f_narrow(dim, low, high - low)?, [before, span - before - (high - low)]))
+}
+
+/// The weight's gradient sums over all pixels, so libtorch gets tiles of them, which are added in f64.
+fn weight_gradient(conv: &ConvCall, geometry: &Geometry, grad: &Tensor) -> Result<Tensor> {
+    let [batch, _, height, width] = geometry.output_sizes();
+    let (columns, weight) = (width.min(LONGEST_F32_SUM), widened(conv.weight)?);
+    let rows = height.min(LONGEST_F32_SUM / columns);
+    let mut total = weight.f_zeros_like()?.f_to_kind(Kind::Double)?;
+    for (first, count) in runs(batch, LONGEST_F32_SUM / (rows * columns)) {
+        let [grad, x] = [grad, conv.x].map(|tensor| widened(&tensor.f_narrow(0, first, count)?));
+        let (grad, x) = (grad?, x?);
+        if [rows, columns] == [height, width] {
+            let _ = total.f_add_(&gradient([&grad, &x, &weight], conv.window, conv.groups, 1)?)?;
+            continue;
+        }
+        for (down, across) in
+            runs(height, rows).flat_map(|down| runs(width, columns).map(move |across| (down, across)))
+        {
+            let (x, [top, bottom]) = under(&x, 2, geometry.axes[0], down)?;
+            let (x, [left, right]) = under(&x, 3, geometry.axes[1], across)?;
+            let (x, grad) = (
+                x.f_constant_pad_nd([left, right, top, bottom])?,
+                grad.f_narrow(2, down.0, down.1)?.f_narrow(3, across.0, across.1)?,
+            );
+            let _ = total.f_add_(&gradient(
+                [&grad, &x, &weight],
+                Window { padding: [0; 2], ..conv.window },
+                conv.groups,
+                1,
+            )?)?;
+        }
+    }
+    Ok(total)
+}
+
+pub fn backward(conv: &ConvCall, grad: &Tensor, [by_x, by_weight, by_bias]: Gradients) -> Result<()> {
+    let geometry = conv.geometry()?;
+    if let Some(mut by_x) = by_x {
+        let wide = |tensor| widened_for_sum(tensor, geometry.filters * conv.kernel[0] * conv.kernel[1]);
+        by_x.f_copy_(&gradient(
+            [&wide(grad)?, &wide(conv.x)?, &wide(conv.weight)?],
+            conv.window,
+            conv.groups,
+            0,
+        )?)?;
+    }
+    if let Some(mut by_weight) = by_weight {
+        by_weight.f_copy_(&weight_gradient(conv, &geometry, grad)?)?;
+    }
+    if let Some(mut by_bias) = by_bias {
+        // Some samples at a time, since libtorch converts before it adds.
+        let samples = grad.f_split(((1 << 20) * geometry.batch / grad.numel() as i64).max(1), 0)?;
+        let sums = samples.iter().map(|grad| grad.f_sum_dim_intlist(&[0, 2, 3][..], false, Kind::Double));
+        by_bias.f_copy_(&sums.reduce(|total, sum| total?.f_add(&sum?)).expect("the batch is not empty")?)?;
     }
     Ok(())
 }

@@ -1,24 +1,21 @@
 //! Convolutions. One backward operator serves them all, and with them gives every higher derivative.
 
+pub(super) mod check;
 pub(super) mod cpu;
-pub(super) mod dense;
-mod depthwise;
-mod direct;
-mod implicit;
-pub(super) mod plan;
 
-use dense::Convolution;
-use plan::Plan;
+use check::ConvCall;
 use tch::Tensor;
 
-use super::layout::Layout;
 use super::map::derivative::through_relu;
-use super::map::job::apply_builtin;
-use super::wanted::{self, Wanted};
-use super::window::Window;
-use super::{Builtin, check, panicking};
+use super::{Builtin, panicking};
 use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Saves, empty, sizes};
+use crate::kernels::conv::Conv;
+use crate::kernels::{depthwise, elementwise};
+use crate::tensor::check::has_kind_and_shape;
+use crate::tensor::layout::Layout;
+use crate::tensor::wanted::{self, Wanted};
+use crate::tensor::window::Window;
 
 /// The settings of [`f_conv2d`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,7 +106,7 @@ pub(super) fn one_gradient(
 }
 
 pub(super) fn bias_gradient(grad: &Tensor) -> Result<Tensor> {
-    crate::f_sum(grad, &[0, 2, 3], false)
+    super::primitives::arithmetic::f_sum(grad, &[0, 2, 3], false)
 }
 
 pub(super) fn set_some<const N: usize>(
@@ -121,11 +118,22 @@ pub(super) fn set_some<const N: usize>(
         .try_for_each(|(name, gradient)| gradient.map_or(Ok(()), |gradient| pass.set(name, gradient?)))
 }
 
+fn on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &Tensor) -> Result<()> {
+    if y.numel() == 0 {
+        return Ok(());
+    }
+    if !conv.is_depthwise {
+        return Conv::new(conv.geometry()?, conv.x, None)?.forward(conv.x, conv.weight, bias, relu, y);
+    }
+    depthwise::forward(&conv.geometry()?, conv.x, conv.weight, bias, y)?;
+    if relu { elementwise::apply("relu(a)", y, y) } else { Ok(()) }
+}
+
 pub struct Conv2d;
 
 impl Conv2d {
-    fn plan(args: &Args) -> Result<Plan<'_>> {
-        Plan::of(args, Some(args.int("groups")?))
+    fn checked(args: &Args) -> Result<ConvCall<'_>> {
+        ConvCall::of(args, Some(args.int("groups")?))
     }
 }
 
@@ -135,24 +143,20 @@ impl Operator for Conv2d {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Ok(vec![Self::plan(args)?.output(args.optional_tensor("bias")?)?])
+        Ok(vec![Self::checked(args)?.output(args.optional_tensor("bias")?)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        cpu::forward(&Self::plan(args)?, args.optional_tensor("bias")?, args.bool("relu")?, &mut outputs[0])
+        cpu::forward(
+            &Self::checked(args)?,
+            args.optional_tensor("bias")?,
+            args.bool("relu")?,
+            &mut outputs[0],
+        )
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (plan, bias, relu, y) =
-            (Self::plan(args)?, args.optional_tensor("bias")?, args.bool("relu")?, &outputs[0]);
-        if y.numel() == 0 {
-            return Ok(());
-        }
-        if !plan.is_depthwise {
-            return Convolution::new(&plan, None)?.forward(plan.x, plan.weight, bias, relu, y);
-        }
-        depthwise::forward(&plan, bias, y)?;
-        if relu { apply_builtin("relu(a)", y, y) } else { Ok(()) }
+        on_cuda(&Self::checked(args)?, args.optional_tensor("bias")?, args.bool("relu")?, &outputs[0])
     }
 
     fn saves(args: &Args) -> Result<Saves> {
@@ -179,15 +183,15 @@ impl Operator for Depthwise {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Plan::of(args, None)?.output(args.optional_tensor("bias")?).map(|output| vec![output])
+        ConvCall::of(args, None)?.output(args.optional_tensor("bias")?).map(|output| vec![output])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        cpu::forward(&Plan::of(args, None)?, args.optional_tensor("bias")?, false, &mut outputs[0])
+        cpu::forward(&ConvCall::of(args, None)?, args.optional_tensor("bias")?, false, &mut outputs[0])
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        depthwise::forward(&Plan::of(args, None)?, args.optional_tensor("bias")?, &outputs[0])
+        on_cuda(&ConvCall::of(args, None)?, args.optional_tensor("bias")?, false, &outputs[0])
     }
 
     fn saves(_: &Args) -> Result<Saves> {
@@ -208,31 +212,32 @@ impl ConvBackward {
         args.has("groups")?.then(|| args.int("groups")).transpose()
     }
 
-    fn plan(args: &Args) -> Result<Plan<'_>> {
-        Plan::of(args, Self::groups(args)?)
+    fn checked(args: &Args) -> Result<ConvCall<'_>> {
+        ConvCall::of(args, Self::groups(args)?)
     }
 
-    fn launch(plan: &Plan, grad: &Tensor, gradients: Gradients) -> Result<()> {
-        if plan.is_depthwise {
-            return depthwise::backward(plan, grad, gradients);
+    fn launch(conv: &ConvCall, grad: &Tensor, gradients: Gradients) -> Result<()> {
+        let (tensors, gradients @ [by_x, by_weight, by_bias]) =
+            ([grad, conv.x, conv.weight], gradients.each_ref().map(Option::as_ref));
+        if conv.is_depthwise {
+            return depthwise::backward(&conv.geometry()?, tensors, gradients);
         }
-        let [by_x, by_weight, by_bias] = gradients;
         if let Some(by_bias) = by_bias {
-            apply_builtin("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
+            elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
         }
-        Convolution::new(plan, None)?.backward([grad, plan.x, plan.weight], by_x.as_ref(), by_weight.as_ref())
+        Conv::new(conv.geometry()?, conv.x, None)?.backward(tensors, by_x, by_weight)
     }
 
     fn run(
         args: &Args,
         outputs: &[Tensor],
-        compute: fn(&Plan, &Tensor, Gradients) -> Result<()>,
+        compute: fn(&ConvCall, &Tensor, Gradients) -> Result<()>,
     ) -> Result<()> {
         let (grad, mut gradients) = (args.tensor("grad")?, wanted::spread(args, outputs)?);
         if grad.numel() == 0 {
             wanted::zero(&mut gradients)
         } else {
-            compute(&Self::plan(args)?, grad, gradients)
+            compute(&Self::checked(args)?, grad, gradients)
         }
     }
 }
@@ -242,12 +247,12 @@ impl Operator for ConvBackward {
                           int[2] dilation, int? groups, int[] wanted) -> Tensor[]";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let plan = Self::plan(args)?;
-        check::has_kind_and_shape("grad", args.tensor("grad")?, plan.kind, &plan.output_shape)?;
+        let conv = Self::checked(args)?;
+        has_kind_and_shape("grad", args.tensor("grad")?, conv.kind, &conv.output_shape)?;
         wanted::allocate::<3>(args, |index| match index {
-            0 => plan.layout.empty(plan.x, &sizes(plan.x)?, plan.kind),
-            1 => Layout::of(plan.weight)?.empty(plan.x, &sizes(plan.weight)?, plan.kind),
-            _ => empty(plan.x, &plan.output_shape[1..2], plan.kind),
+            0 => conv.layout.empty(conv.x, &sizes(conv.x)?, conv.kind),
+            1 => Layout::of(conv.weight)?.empty(conv.x, &sizes(conv.weight)?, conv.kind),
+            _ => empty(conv.x, &conv.output_shape[1..2], conv.kind),
         })
     }
 
@@ -277,7 +282,7 @@ impl Operator for ConvBackward {
                 by_weight.as_ref().map(|by_weight| convolve(x, by_weight)),
                 by_bias.map(|by_bias| Ok(by_bias.f_view([-1, 1, 1])?.f_expand_as(grad)?)),
             ];
-            terms.into_iter().flatten().reduce(|a, b| crate::f_add(&a?, &b?))
+            terms.into_iter().flatten().reduce(|a, b| super::primitives::arithmetic::f_add(&a?, &b?))
         };
         let (needs_x, needs_weight) = (pass.needs("x")?, pass.needs("weight")?);
         let results = [

@@ -4,8 +4,8 @@ use tch::Tensor;
 
 use super::{Gradients, Shape};
 use crate::Result;
-use crate::bridge::parallel_for_each;
-use crate::ops::host::{self, Real, Values};
+use crate::sys::parallel_for_each;
+use crate::tensor::host::{self, Real, Values};
 
 /// How many lines advance together when they run down the columns, and along the rows.
 const COLUMNS: usize = 256;

@@ -1,15 +1,16 @@
 //! The four-direction spatial IRNN of SPANet and DSC.
 
 mod cpu;
-mod cuda;
 
 use tch::{Kind, Tensor};
 
-use super::host::with_real;
-use super::wanted::{self, Wanted};
-use super::{Builtin, check, panicking};
+use super::{Builtin, panicking};
 use crate::dispatch::{Args, Backward, Dim, Operator, Saves, empty, exactly};
 use crate::error::require;
+use crate::kernels::irnn::{self as kernels, Shape};
+use crate::tensor::check;
+use crate::tensor::host::with_real;
+use crate::tensor::wanted::{self, Wanted};
 use crate::{Error, Result};
 
 /// Scans each line of `x` `[N,C,H,W]` upwards, to the right, downwards and to the left:
@@ -46,26 +47,14 @@ pub fn f_irnn_directions(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<[
 }
 panicking!(irnn_directions = f_irnn_directions(x: &Tensor, weight: &Tensor, bias: &Tensor) -> [Tensor; 4]);
 
-/// `Shape` of `csrc/ops/irnn/strips.cuh`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Shape {
-    batch: i64,
-    channels: i32,
-    height: i32,
-    width: i32,
-}
-
-impl Shape {
-    /// `None` if there is nothing to scan.
-    fn of_output(output: &Tensor) -> Result<Option<Self>> {
-        const MAX_EXTENT: i64 = 1 << 30;
-        let (batch, channels, height, width) = output.size4()?;
-        let largest = height.max(width).max(channels / 4);
-        require!(largest <= MAX_EXTENT, "x", "sides and channels of at most {MAX_EXTENT}", largest);
-        let [channels, height, width] = [channels / 4, height, width].map(|n| n as i32);
-        Ok((output.numel() > 0).then_some(Self { batch, channels, height, width }))
-    }
+/// `None` if there is nothing to scan.
+fn shape_of(output: &Tensor) -> Result<Option<Shape>> {
+    const MAX_EXTENT: i64 = 1 << 30;
+    let (batch, channels, height, width) = output.size4()?;
+    let largest = height.max(width).max(channels / 4);
+    require!(largest <= MAX_EXTENT, "x", "sides and channels of at most {MAX_EXTENT}", largest);
+    let [channels, height, width] = [channels / 4, height, width].map(|n| n as i32);
+    Ok((output.numel() > 0).then_some(Shape { batch, channels, height, width }))
 }
 
 fn check_parameter(args: &Args, name: &str, kind: Kind, channels: &Dim) -> Result<()> {
@@ -93,13 +82,13 @@ impl Operator for Irnn {
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let Some(shape) = Shape::of_output(&outputs[0])? else { return Ok(()) };
+        let Some(shape) = shape_of(&outputs[0])? else { return Ok(()) };
         with_real!(outputs[0].f_kind()?, cpu::forward(shape, Self::inputs(args)?, &mut outputs[0]))
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let Some(shape) = Shape::of_output(&outputs[0])? else { return Ok(()) };
-        cuda::forward(shape, Self::inputs(args)?, &outputs[0])
+        let Some(shape) = shape_of(&outputs[0])? else { return Ok(()) };
+        kernels::forward(shape, Self::inputs(args)?, &outputs[0])
     }
 
     fn saves(_: &Args) -> Result<Saves> {
@@ -131,7 +120,7 @@ impl IrnnBackward {
         compute: impl FnOnce(Shape, [&Tensor; 3], Gradients) -> Result<()>,
     ) -> Result<()> {
         let (output, mut gradients) = (args.tensor("output")?, wanted::spread(args, outputs)?);
-        let Some(shape) = Shape::of_output(output)? else { return wanted::zero(&mut gradients) };
+        let Some(shape) = shape_of(output)? else { return wanted::zero(&mut gradients) };
         compute(shape, [args.tensor("grad")?, output, args.tensor("weight")?], gradients)
     }
 }
@@ -159,7 +148,7 @@ impl Operator for IrnnBackward {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::run(args, outputs, cuda::backward)
+        Self::run(args, outputs, kernels::backward)
     }
 
     fn backward(_: &mut Backward) -> Result<()> {

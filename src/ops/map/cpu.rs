@@ -2,11 +2,11 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::graph::Op;
-use super::job::{Job, reduced_axes};
-use super::program::Reduction;
 use crate::Result;
-use crate::ops::check::accumulator;
+use crate::expression::{Op, Reduction};
+use crate::kernels::elementwise::Job;
+use crate::tensor::broadcast::reduced_axes;
+use crate::tensor::check::accumulator;
 
 fn evaluate(op: Op, arguments: &[&Tensor], job: &Job) -> Result<Tensor> {
     let wide = accumulator(job.kind);

@@ -2,14 +2,16 @@
 
 use tch::Tensor;
 
-use super::job::{Broadcast, is_scalar, named_axes};
-use super::program::{Form, Recipe, Reduction};
-use super::{list, with_kept_axes};
+use super::check::{Broadcast, Compute, averaging, is_scalar, named_axes, run};
+use super::{cpu, list, with_kept_axes};
 use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Value, empty, shape};
 use crate::error::require;
-use crate::ops::layout::Layout;
-use crate::ops::{Builtin, check};
+use crate::expression::{Form, Recipe, Reduction};
+use crate::kernels::elementwise;
+use crate::ops::Builtin;
+use crate::tensor::check;
+use crate::tensor::layout::Layout;
 
 /// One more derivative: `wanted` has a flag per input at each order so far, one order after the other.
 fn next(mut arguments: Vec<Value>, needed: &[bool]) -> Result<Vec<Option<Tensor>>> {
@@ -56,6 +58,14 @@ pub fn through_relu(y: &Tensor, grad: &Tensor) -> Result<Tensor> {
 /// Counts the values that equal a maximum or minimum, which is the last input.
 pub struct Ties;
 
+impl Ties {
+    fn run(args: &Args, outputs: &[Tensor], compute: Compute) -> Result<()> {
+        let inputs = Broadcast::of(args, usize::MAX)?;
+        let program = Recipe::new(args.str("expression")?, inputs.inputs.len() - 1, Form::Ties).program()?;
+        run(inputs.job(program, outputs)?, compute)
+    }
+}
+
 impl Operator for Ties {
     const SCHEMA: &str = "tch_ops::_map_ties(str expression, Tensor[] inputs, int[] dims) -> Tensor";
     const CPU_SCALARS: bool = true;
@@ -70,17 +80,11 @@ impl Operator for Ties {
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let inputs = Broadcast::of(args, usize::MAX)?;
-        inputs
-            .job(
-                Recipe::new(args.str("expression")?, inputs.inputs.len() - 1, Form::Ties).program()?,
-                outputs,
-            )?
-            .run()
+        Self::run(args, outputs, cpu::run)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::cpu(args, outputs)
+        Self::run(args, outputs, elementwise::run)
     }
 }
 
@@ -108,6 +112,12 @@ impl Gradient {
         require!(fits, "wanted", "flags for {given} inputs", "others");
         Ok(recipe)
     }
+
+    fn run(args: &Args, outputs: &[Tensor], compute: Compute) -> Result<()> {
+        let recipe = Self::recipe(args)?;
+        let all = Broadcast::of(args, recipe.inputs)?;
+        run(averaging(all.job(recipe.program()?, outputs)?, &all.axes(args)?), compute)
+    }
 }
 
 impl Operator for Gradient {
@@ -128,13 +138,11 @@ impl Operator for Gradient {
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let recipe = Self::recipe(args)?;
-        let all = Broadcast::of(args, recipe.inputs)?;
-        all.job(recipe.program()?, outputs)?.averaging(&all.axes(args)?).run()
+        Self::run(args, outputs, cpu::run)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::cpu(args, outputs)
+        Self::run(args, outputs, elementwise::run)
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {

@@ -1,25 +1,20 @@
 //! Fused expressions. The arithmetic primitives are expressions too, whose kernels were compiled ahead of time.
 
-mod codegen;
+pub(super) mod check;
 mod cpu;
-mod cuda;
 pub(super) mod derivative;
-mod graph;
-pub(super) mod job;
-pub(super) mod launch;
-mod parser;
-pub(super) mod program;
 
 use std::borrow::Borrow;
 
-use job::{Broadcast, Job};
-use program::{Form, Recipe, Reduction};
+use check::{Broadcast, Compute, averaging, run};
 use tch::Tensor;
 
 use super::{Builtin, panicking};
 use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty};
 use crate::error::require;
+use crate::expression::{Form, Recipe, Reduction};
+use crate::kernels::elementwise::{self, Job};
 
 fn list<T: Borrow<Tensor>>(tensors: &[T]) -> Value {
     Value::Tensors(tensors.iter().map(|tensor| tensor.borrow().shallow_clone()).collect())
@@ -84,6 +79,17 @@ pub trait Expression: 'static {
     const LINEAR: Option<fn(&mut Backward) -> Result<()>> = None;
 }
 
+fn evaluate<E: Expression>(args: &Args, outputs: &[Tensor], compute: Compute) -> Result<()> {
+    let (inputs, reduction) =
+        (Broadcast::of(args, usize::MAX)?, E::reduction(args)?.map(Reduction::named).transpose()?);
+    let form = if reduction == Some(Reduction::Mean) { Form::Scaled } else { Form::Plain };
+    let program = Recipe::new(E::expression(args)?, inputs.inputs.len(), form).program()?;
+    let Some(reduction) = reduction else { return run(inputs.job(program, outputs)?, compute) };
+    let axes = inputs.axes(args)?;
+    let output = with_kept_axes(&outputs[0], &axes, args.bool("keepdim")?)?;
+    run(averaging(Job { reduction, ..inputs.job(program, &[output])? }, &axes), compute)
+}
+
 impl<E: Expression> Operator for E {
     const SCHEMA: &str = <E as Expression>::SCHEMA;
     const CPU_SCALARS: bool = true;
@@ -116,18 +122,11 @@ impl<E: Expression> Operator for E {
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (inputs, reduction) =
-            (Broadcast::of(args, usize::MAX)?, E::reduction(args)?.map(Reduction::named).transpose()?);
-        let form = if reduction == Some(Reduction::Mean) { Form::Scaled } else { Form::Plain };
-        let program = Recipe::new(E::expression(args)?, inputs.inputs.len(), form).program()?;
-        let Some(reduction) = reduction else { return inputs.job(program, outputs)?.run() };
-        let axes = inputs.axes(args)?;
-        let output = with_kept_axes(&outputs[0], &axes, args.bool("keepdim")?)?;
-        Job { reduction, ..inputs.job(program, &[output])? }.averaging(&axes).run()
+        evaluate::<E>(args, outputs, cpu::run)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::cpu(args, outputs)
+        evaluate::<E>(args, outputs, elementwise::run)
     }
 
     fn saves(args: &Args) -> Result<Saves> {

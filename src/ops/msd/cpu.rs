@@ -6,10 +6,11 @@ use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
 use tch::{Kind, Tensor};
 
-use super::plan::{Gradients, Layer, Plan};
+use super::check::MsdCall;
 use crate::Result;
-use crate::bridge::parallel_for_each;
-use crate::ops::host::{Real, Values, assign, fill};
+use crate::kernels::msd::{Gradients, Layer};
+use crate::sys::parallel_for_each;
+use crate::tensor::host::{Real, Values, assign, fill};
 
 /// A task takes whole rows of about this many pixels, so that nine shifted copies stay in L1.
 const BAND_PIXELS: usize = 512;
@@ -28,8 +29,8 @@ struct Geometry {
 }
 
 impl Geometry {
-    fn of(plan: &Plan, layer: &Layer) -> Result<Self> {
-        let volume = plan.volume()?;
+    fn of(call: &MsdCall, layer: &Layer) -> Result<Self> {
+        let volume = call.volume()?;
         let [depth, height, width, z_taps] =
             [volume.depth, volume.height, volume.width, volume.z_taps].map(|n| n as usize);
         let [dilation, channels, slots] = [layer.dilation, layer.channels, layer.width].map(|n| n as usize);
@@ -139,32 +140,32 @@ fn forward_layer<'a, F: Real>(
 }
 
 pub fn conv<F: Real>(
-    plan: &Plan,
+    call: &MsdCall,
     x: &Tensor,
     bias: Option<&Tensor>,
     relu: bool,
     output: &mut Tensor,
 ) -> Result<()> {
-    let g = Geometry::of(plan, &plan.layers[0])?;
-    let (x, weights) = (Values::<F>::of(x)?, Values::of(plan.layers[0].weight)?);
+    let g = Geometry::of(call, &call.layers[0])?;
+    let (x, weights) = (Values::<F>::of(x)?, Values::of(call.layers[0].weight)?);
     let bias = bias.map(Values::of).transpose()?;
     fill(output, |output| {
         let samples = x.chunks(g.channels * g.size()).zip(output.chunks_mut(g.slots * g.size()));
-        forward_layer(g, &weights, bias.as_deref(), (relu, plan.kind), samples)
+        forward_layer(g, &weights, bias.as_deref(), (relu, call.kind), samples)
     })
 }
 
-pub fn block<F: Real>(plan: &Plan, x: &Tensor, bias: &Tensor, output: &mut Tensor) -> Result<()> {
-    let (x, bias, size) = (Values::<F>::of(x)?, Values::of(bias)?, plan.volume()?.size() as usize);
-    let sample_size = plan.all_channels() as usize * size;
+pub fn block<F: Real>(call: &MsdCall, x: &Tensor, bias: &Tensor, output: &mut Tensor) -> Result<()> {
+    let (x, bias, size) = (Values::<F>::of(x)?, Values::of(bias)?, call.volume()?.size() as usize);
+    let sample_size = call.all_channels() as usize * size;
     fill(output, |output| {
         for (input, sample) in
-            x.chunks(plan.input_channels() as usize * size).zip(output.chunks_mut(sample_size))
+            x.chunks(call.input_channels() as usize * size).zip(output.chunks_mut(sample_size))
         {
             sample[..input.len()].copy_from_slice(input);
         }
-        plan.layers.iter().try_for_each(|layer| {
-            let g = Geometry::of(plan, layer)?;
+        call.layers.iter().try_for_each(|layer| {
+            let g = Geometry::of(call, layer)?;
             let samples = output.chunks_mut(sample_size).map(|sample| {
                 let (input, rest) = sample.split_at_mut(g.channels * size);
                 (&*input, &mut rest[..g.slots * size])
@@ -173,7 +174,7 @@ pub fn block<F: Real>(plan: &Plan, x: &Tensor, bias: &Tensor, output: &mut Tenso
                 g,
                 &Values::of(layer.weight)?,
                 Some(&bias[layer.first_slot as usize..]),
-                (true, plan.kind),
+                (true, call.kind),
                 samples,
             )
         })
@@ -318,13 +319,13 @@ fn mask<F: Real>(gradients: &mut [F], activations: &[F]) {
 }
 
 pub fn conv_backward<F: Real>(
-    plan: &Plan,
+    call: &MsdCall,
     grad: &Tensor,
     x: &Tensor,
     output: Option<&Tensor>,
     mut gradients: Gradients,
 ) -> Result<()> {
-    let g = Geometry::of(plan, &plan.layers[0])?;
+    let g = Geometry::of(call, &call.layers[0])?;
     let (x, mut errors) = (Values::<F>::of(x)?, Values::<F>::of(grad)?.to_vec());
     if let Some(output) = output {
         mask(&mut errors, &Values::of(output)?);
@@ -334,7 +335,7 @@ pub fn conv_backward<F: Real>(
         let mut x_gradients = x_gradient.chunks_mut(g.channels * g.size());
         let samples = x.chunks(g.channels * g.size()).zip(errors.chunks(g.slots * g.size()));
         let samples = samples.map(|(input, errors)| (input, errors, x_gradients.next().unwrap_or_default()));
-        backward_layer(g, plan.layers[0].weight, gradients.weights[0].as_mut(), samples)
+        backward_layer(g, call.layers[0].weight, gradients.weights[0].as_mut(), samples)
     };
     let bias = match &mut gradients.x {
         Some(gradient) => fill(gradient, run)?,
@@ -344,20 +345,20 @@ pub fn conv_backward<F: Real>(
 }
 
 pub fn block_backward<F: Real>(
-    plan: &Plan,
+    call: &MsdCall,
     grad: &Tensor,
     output: &Tensor,
     mut gradients: Gradients,
 ) -> Result<()> {
-    let (size, lowest) = (plan.volume()?.size() as usize, gradients.lowest_channel(plan));
-    let (activations, sample_size) = (Values::<F>::of(output)?, plan.all_channels() as usize * size);
+    let (size, lowest) = (call.volume()?.size() as usize, gradients.lowest_channel(call));
+    let (activations, sample_size) = (Values::<F>::of(output)?, call.all_channels() as usize * size);
     let mut running = Tensor::f_empty(grad.size(), (F::KIND, grad.device()))?;
     running.f_copy_(grad)?;
-    let mut bias = vec![0.0; plan.slots() as usize];
+    let mut bias = vec![0.0; call.slots() as usize];
     fill(&mut running, |running: &mut [F]| {
-        let layers = plan.layers.iter().zip(&mut gradients.weights).rev();
+        let layers = call.layers.iter().zip(&mut gradients.weights).rev();
         for (layer, weight_gradient) in layers.take_while(|(layer, _)| layer.channels >= lowest) {
-            let g = Geometry::of(plan, layer)?;
+            let g = Geometry::of(call, layer)?;
             let samples = activations.chunks(sample_size).zip(running.chunks_mut(sample_size)).map(
                 |(sample, running)| {
                     let ((input, own), (earlier, errors)) =
@@ -373,7 +374,7 @@ pub fn block_backward<F: Real>(
         Ok(())
     })?;
     if let Some(mut gradient) = gradients.x {
-        gradient.f_copy_(&running.f_narrow(1, 0, plan.input_channels())?)?;
+        gradient.f_copy_(&running.f_narrow(1, 0, call.input_channels())?)?;
     }
     gradients.bias.map_or(Ok(()), |mut gradient| assign(&mut gradient, &bias))
 }

@@ -1,19 +1,20 @@
 //! Mixed-scale dense convolution and block (Pelt and Sethian, 2018).
 
+mod check;
 mod cpu;
-mod cuda;
-mod params;
-mod plan;
 
 use std::borrow::Borrow;
 
-use plan::{Gradients, Plan};
+use check::{MsdCall, allocate_gradients, gradients_among, spread_gradients};
 use tch::Tensor;
 
-use super::host::with_real;
-use super::wanted::{self, Wanted};
-use super::{Builtin, check, out, panicking};
+use super::{Builtin, panicking};
 use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty, shape};
+use crate::kernels::msd::{self as kernels, Gradients};
+use crate::tensor::check::has_kind_and_shape;
+use crate::tensor::host::with_real;
+use crate::tensor::out;
+use crate::tensor::wanted::{self, Wanted};
 use crate::{Error, Result};
 
 /// A dilated 3x3 or 3x3x3 convolution with a symmetric boundary, and optionally a ReLU:
@@ -92,25 +93,27 @@ panicking!(msd_block<T: Borrow<Tensor>> = f_msd_block(x: &Tensor, weights: &[T],
 pub struct Conv;
 
 impl Conv {
-    fn plan(args: &Args) -> Result<Plan<'_>> {
-        let plan = Plan::of_conv(args)?;
+    fn checked(args: &Args) -> Result<MsdCall<'_>> {
+        let call = MsdCall::of_conv(args)?;
         if let Some(bias) = args.optional_tensor("bias")? {
-            check::has_kind_and_shape("bias", bias, plan.kind, &[plan.slots().into()])?;
+            has_kind_and_shape("bias", bias, call.kind, &[call.slots().into()])?;
         }
-        Ok(plan)
+        Ok(call)
     }
 
     fn on_cpu(args: &Args, output: &mut Tensor) -> Result<()> {
-        let plan = Plan::of_conv(args)?;
+        let call = MsdCall::of_conv(args)?;
         with_real!(
-            plan.kind,
-            cpu::conv(&plan, args.tensor("x")?, args.optional_tensor("bias")?, args.bool("relu")?, output)
+            call.kind,
+            cpu::conv(&call, args.tensor("x")?, args.optional_tensor("bias")?, args.bool("relu")?, output)
         )
     }
 
     fn on_cuda(args: &Args, output: &mut Tensor) -> Result<()> {
-        cuda::conv(
-            &Plan::of_conv(args)?,
+        let call = MsdCall::of_conv(args)?;
+        kernels::conv(
+            &call,
+            call.volume()?,
             args.tensor("x")?,
             args.optional_tensor("bias")?,
             args.bool("relu")?,
@@ -125,8 +128,8 @@ impl Operator for Conv {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let plan = Self::plan(args)?;
-        Ok(vec![empty(args.tensor("x")?, &plan.shape_with(plan.slots()), plan.kind)?])
+        let call = Self::checked(args)?;
+        Ok(vec![empty(args.tensor("x")?, &call.shape_with(call.slots()), call.kind)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
@@ -163,8 +166,8 @@ impl Operator for ConvOut {
                           *, Tensor(a!) out) -> ()";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let plan = Conv::plan(args)?;
-        out::check(args, plan.kind, &plan.shape_with(plan.slots()))
+        let call = Conv::checked(args)?;
+        out::check(args, call.kind, &call.shape_with(call.slots()))
     }
 
     fn cpu(args: &Args, _: &mut [Tensor]) -> Result<()> {
@@ -184,19 +187,19 @@ impl Operator for ConvBackward {
                           int dilation, int[] wanted) -> Tensor[]";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let plan = Plan::of_conv(args)?;
+        let call = MsdCall::of_conv(args)?;
         for (name, tensor) in args.named_tensors().filter(|(name, _)| ["grad", "output"].contains(name)) {
-            check::has_kind_and_shape(name, tensor, plan.kind, &plan.shape_with(plan.slots()))?;
+            has_kind_and_shape(name, tensor, call.kind, &call.shape_with(call.slots()))?;
         }
-        Gradients::allocate(&plan, args)
+        allocate_gradients(&call, args)
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (plan, gradients) = (Plan::of_conv(args)?, Gradients::among(outputs, args)?);
+        let (call, gradients) = (MsdCall::of_conv(args)?, gradients_among(outputs, args)?);
         with_real!(
-            plan.kind,
+            call.kind,
             cpu::conv_backward(
-                &plan,
+                &call,
                 args.tensor("grad")?,
                 args.tensor("x")?,
                 args.optional_tensor("output")?,
@@ -206,9 +209,10 @@ impl Operator for ConvBackward {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (plan, gradients) = (Plan::of_conv(args)?, Gradients::among(outputs, args)?);
-        cuda::conv_backward(
-            &plan,
+        let (call, gradients) = (MsdCall::of_conv(args)?, gradients_among(outputs, args)?);
+        kernels::conv_backward(
+            &call,
+            call.volume()?,
             args.tensor("grad")?,
             args.tensor("x")?,
             args.optional_tensor("output")?,
@@ -229,18 +233,19 @@ impl Operator for Block {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let plan = Plan::of_block(args)?;
-        check::has_kind_and_shape("bias", args.tensor("bias")?, plan.kind, &[plan.slots().into()])?;
-        Ok(vec![empty(args.tensor("x")?, &plan.shape_with(plan.all_channels()), plan.kind)?])
+        let call = MsdCall::of_block(args)?;
+        has_kind_and_shape("bias", args.tensor("bias")?, call.kind, &[call.slots().into()])?;
+        Ok(vec![empty(args.tensor("x")?, &call.shape_with(call.all_channels()), call.kind)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let plan = Plan::of_block(args)?;
-        with_real!(plan.kind, cpu::block(&plan, args.tensor("x")?, args.tensor("bias")?, &mut outputs[0]))
+        let call = MsdCall::of_block(args)?;
+        with_real!(call.kind, cpu::block(&call, args.tensor("x")?, args.tensor("bias")?, &mut outputs[0]))
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        cuda::block(&Plan::of_block(args)?, args.tensor("x")?, args.tensor("bias")?, &outputs[0])
+        let call = MsdCall::of_block(args)?;
+        kernels::block(&call, call.volume()?, args.tensor("x")?, args.tensor("bias")?, &outputs[0])
     }
 
     fn saves(_: &Args) -> Result<Saves> {
@@ -256,7 +261,7 @@ impl Operator for Block {
             pass.args().dims("dilations")?.into(),
             wanted::flags(&wanted),
         ])?;
-        let Gradients { x, bias, weights } = Gradients::spread(&gradients, wanted);
+        let Gradients { x, bias, weights } = spread_gradients(&gradients, wanted);
         x.map_or(Ok(()), |gradient| pass.set("x", gradient))?;
         bias.map_or(Ok(()), |gradient| pass.set("bias", gradient))?;
         pass.set_each("weights", weights)
@@ -271,22 +276,28 @@ impl Operator for BlockBackward {
                           int[] dilations, int[] wanted) -> Tensor[]";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let plan = Plan::of_block_output(args)?;
-        check::has_kind_and_shape("grad", args.tensor("grad")?, plan.kind, &shape(args.tensor("output")?)?)?;
-        Gradients::allocate(&plan, args)
+        let call = MsdCall::of_block_output(args)?;
+        has_kind_and_shape("grad", args.tensor("grad")?, call.kind, &shape(args.tensor("output")?)?)?;
+        allocate_gradients(&call, args)
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (plan, gradients) = (Plan::of_block_output(args)?, Gradients::among(outputs, args)?);
+        let (call, gradients) = (MsdCall::of_block_output(args)?, gradients_among(outputs, args)?);
         with_real!(
-            plan.kind,
-            cpu::block_backward(&plan, args.tensor("grad")?, args.tensor("output")?, gradients)
+            call.kind,
+            cpu::block_backward(&call, args.tensor("grad")?, args.tensor("output")?, gradients)
         )
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (plan, gradients) = (Plan::of_block_output(args)?, Gradients::among(outputs, args)?);
-        cuda::block_backward(&plan, args.tensor("grad")?, args.tensor("output")?, gradients)
+        let (call, gradients) = (MsdCall::of_block_output(args)?, gradients_among(outputs, args)?);
+        kernels::block_backward(
+            &call,
+            call.volume()?,
+            args.tensor("grad")?,
+            args.tensor("output")?,
+            gradients,
+        )
     }
 
     fn backward(_: &mut Backward) -> Result<()> {

@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use crate::Result;
 use crate::dispatch::{Args, Backward, Dim, Handle, shape};
-use crate::ops::map::job::named_axes;
+use crate::ops::map::check::named_axes;
 use crate::ops::map::{Expression, with_kept_axes};
 use crate::ops::{Builtin, panicking};
 

@@ -1,15 +1,12 @@
-//! Operators that only move elements. `csrc/ops/primitives/movement.cu` describes the kernels' fields.
-
-use std::ffi::c_void;
+//! Operators that only move elements.
 
 use tch::Tensor;
 
-use crate::cuda::launch::{Target, kernel};
 use crate::dispatch::{Args, Backward, Dim, Handle, Operator, Saves, empty};
 use crate::error::require;
-use crate::ops::map::job::apply_builtin;
-use crate::ops::map::launch::{Axes, MAX_RANK, merged_axes, padded};
-use crate::ops::{Builtin, check, panicking};
+use crate::kernels::copy::{self, copy};
+use crate::ops::{Builtin, panicking};
+use crate::tensor::check;
 use crate::{Error, Result};
 
 /// The same elements in another shape: a view where one exists, else a copy. One size may be -1.
@@ -82,47 +79,6 @@ impl Operator for Reshape {
     }
 }
 
-#[repr(C)]
-struct TransposeParams {
-    source: *const c_void,
-    target: *mut c_void,
-    rows: i64,
-    columns: i64,
-    source_pitch: i64,
-    target_pitch: i64,
-    batch: Axes,
-    strides: [[i64; MAX_RANK]; 2],
-}
-kernel!(transpose, TransposeParams);
-
-/// Copies a CUDA tensor into a dense one of the same shape and type.
-pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
-    /// Narrower matrices would leave most of a tile empty, and L1 serves their strided reads.
-    const SMALLEST_SIDE: i64 = 16;
-    let shape = source.size();
-    if shape.contains(&0) {
-        return Ok(());
-    }
-    let mut axes = merged_axes(&shape, &vec![false; shape.len()], &[source.stride(), target.stride()], 1);
-    let fastest = axes.iter().position(|axis| axis.strides[0] == 1);
-    let Some(fastest) = fastest.filter(|&i| i > 0 && axes[i].size.min(axes[0].size) >= SMALLEST_SIDE) else {
-        return apply_builtin("a", source, target);
-    };
-    let (columns, rows) = (axes.remove(fastest), axes.remove(0));
-    let params = TransposeParams {
-        source: source.data_ptr(),
-        target: target.data_ptr(),
-        rows: rows.size,
-        columns: columns.size,
-        source_pitch: rows.strides[0],
-        target_pitch: columns.strides[1],
-        batch: Axes::new(&axes.iter().map(|axis| axis.size).collect::<Vec<_>>())?,
-        strides: [0, 1].map(|side| padded(axes.iter().map(|axis| axis.strides[side]))),
-    };
-    // SAFETY: the sizes and strides are the two tensors' own.
-    unsafe { params.launch(&Target::of(source)?) }
-}
-
 pub struct Permute;
 
 impl Permute {
@@ -169,15 +125,6 @@ impl Operator for Permute {
         pass.set("x", f_permute(pass.grad(0)?, &inverse)?)
     }
 }
-
-#[repr(C)]
-struct SliceParams {
-    source: *const c_void,
-    target: *mut c_void,
-    axes: Axes,
-    first_end_strides: [[i64; MAX_RANK]; 3],
-}
-kernel!(slice, SliceParams);
 
 pub struct Slice;
 
@@ -238,28 +185,12 @@ impl Operator for Slice {
         let Some((inside, offsets)) = Self::overlap(args, output)? else {
             return Self::by_copies(None, output);
         };
-        // Fastest first: the size, the first and the end of what lies inside, and the stride.
-        let (sizes, lengths, strides) = (output.size(), inside.size(), inside.stride());
-        let axis = |i: usize| [sizes[i], offsets[i], offsets[i] + lengths[i], strides[i]];
-        let mut axes: Vec<_> = (0..sizes.len()).rev().filter(|&i| sizes[i] > 1).map(axis).collect();
-        axes.dedup_by(|outer, inner| {
-            let merges = inner[1..3] == [0, inner[0]] && outer[3] == inner[3] * inner[0];
-            if merges {
-                *inner = [outer[0] * inner[0], outer[1] * inner[0], outer[2] * inner[0], inner[3]];
-            }
-            merges
-        });
-        if !(1..=MAX_RANK).contains(&axes.len()) {
-            return Self::by_copies(Some((inside, offsets)), output);
+
+        if copy::slice(&inside, &offsets, output)? {
+            Ok(())
+        } else {
+            Self::by_copies(Some((inside, offsets)), output)
         }
-        let params = SliceParams {
-            source: inside.data_ptr(),
-            target: output.data_ptr(),
-            axes: Axes::new(&axes.iter().map(|axis| axis[0]).collect::<Vec<_>>())?,
-            first_end_strides: [1, 2, 3].map(|field| padded(axes.iter().map(|axis| axis[field]))),
-        };
-        // SAFETY: the output is contiguous, and the kernel reads only what `inside` spans.
-        unsafe { params.launch(&Target::of(output)?) }
     }
 
     fn saves(_: &Args) -> Result<Saves> {

@@ -1,16 +1,18 @@
-//! The shift convolution: a product that shifts its operand while it loads it.
+//! The shift convolution: a GEMM that shifts its operand while it loads it.
 
 use tch::Tensor;
 
-use super::cuda::Launches;
 use super::{Moves, Shift};
 use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty, shape};
 use crate::error::require;
-use crate::ops::conv::plan::Plan;
+use crate::kernels::conv::{Geometry, Shifts};
+use crate::kernels::shift::conv as kernels;
+use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, bias_gradient};
-use crate::ops::window::{Window, pair};
-use crate::ops::{Builtin, check, panicking};
+use crate::ops::{Builtin, panicking};
+use crate::tensor::check;
+use crate::tensor::window::{Window, pair};
 
 /// The settings of [`f_shift_conv2d`]. Pairs are (height, width).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,14 +67,14 @@ fn as_filters(weight: &Tensor) -> Result<Tensor> {
 }
 
 /// The checked arguments that both operators have.
-struct Call<'a> {
+struct ShiftConvCall<'a> {
     x: &'a Tensor,
     filters: Tensor,
     window: Window,
     moves: Moves<'a>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> ShiftConvCall<'a> {
     fn of(args: &'a Args) -> Result<Self> {
         let (x, weight) = (args.tensor("x")?, args.tensor("weight")?);
         let (kind, sizes) = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?;
@@ -84,18 +86,21 @@ impl<'a> Call<'a> {
         Ok(Self { x, filters: as_filters(weight)?, window, moves: Moves::of(args, channels)? })
     }
 
-    fn plan(&self) -> Result<Plan<'_>> {
-        Plan::new(self.x, &self.filters, self.window, Some(1))
+    fn checked(&self) -> Result<ConvCall<'_>> {
+        ConvCall::new(self.x, &self.filters, self.window, Some(1))
     }
 
-    fn on_cpu(&self, compute: impl FnOnce(&Plan) -> Result<()>) -> Result<()> {
-        let plan = self.plan()?;
-        plan.axes()?;
-        compute(&Plan { x: &self.moves.on_cpu(self.x, false)?, ..plan })
+    fn on_cpu(&self, compute: impl FnOnce(&ConvCall) -> Result<()>) -> Result<()> {
+        let checked = self.checked()?;
+        checked.geometry()?;
+        compute(&ConvCall { x: &self.moves.on_cpu(self.x, false)?, ..checked })
     }
 
-    fn on_cuda(&self, compute: impl FnOnce(&Launches) -> Result<()>) -> Result<()> {
-        compute(&Launches::new(&self.plan()?, Moves { shifts: &self.moves.distances()?, ..self.moves })?)
+    fn on_cuda(&self, compute: impl FnOnce(Geometry, Shifts) -> Result<()>) -> Result<()> {
+        compute(
+            self.checked()?.geometry()?,
+            Shifts { distances: &self.moves.distances()?, border: self.moves.border },
+        )
     }
 
     /// `before`, the shifts, the stride and the border.
@@ -119,20 +124,23 @@ impl Operator for ShiftConv {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Ok(vec![Call::of(args)?.plan()?.output(args.optional_tensor("bias")?)?])
+        Ok(vec![ShiftConvCall::of(args)?.checked()?.output(args.optional_tensor("bias")?)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Call::of(args)?
-            .on_cpu(|plan| conv::cpu::forward(plan, args.optional_tensor("bias")?, false, &mut outputs[0]))
+        ShiftConvCall::of(args)?.on_cpu(|checked| {
+            conv::cpu::forward(checked, args.optional_tensor("bias")?, false, &mut outputs[0])
+        })
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (call, bias) = (Call::of(args)?, args.optional_tensor("bias")?);
+        let (call, bias) = (ShiftConvCall::of(args)?, args.optional_tensor("bias")?);
         if outputs[0].numel() == 0 {
             return Ok(());
         }
-        call.on_cuda(|launches| launches.forward(bias, &outputs[0]))
+        call.on_cuda(|geometry, shifts| {
+            kernels::forward(geometry, shifts, [call.x, &call.filters, &outputs[0]], bias)
+        })
     }
 
     fn saves(_: &Args) -> Result<Saves> {
@@ -140,7 +148,8 @@ impl Operator for ShiftConv {
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (call, grad, weight) = (Call::of(pass.args())?, pass.grad(0)?, pass.args().tensor("weight")?);
+        let (call, grad, weight) =
+            (ShiftConvCall::of(pass.args())?, pass.grad(0)?, pass.args().tensor("weight")?);
         let by_weight = || {
             WeightGradient::call_one(&call.arguments([grad.into(), call.x.into(), weight.f_detach()?.into()]))
         };
@@ -160,13 +169,13 @@ impl WeightGradient {
     fn run(
         args: &Args,
         outputs: &mut [Tensor],
-        compute: impl FnOnce(&Call, &Tensor, Tensor) -> Result<()>,
+        compute: impl FnOnce(&ShiftConvCall, &Tensor, Tensor) -> Result<()>,
     ) -> Result<()> {
         let grad = args.tensor("grad")?;
         if grad.numel() == 0 {
             return Ok(outputs[0].f_zero_().map(drop)?);
         }
-        compute(&Call::of(args)?, grad, as_filters(&outputs[0])?)
+        compute(&ShiftConvCall::of(args)?, grad, as_filters(&outputs[0])?)
     }
 }
 
@@ -175,26 +184,27 @@ impl Operator for WeightGradient {
                           int[2] stride, int[2]? keep_border) -> Tensor";
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let call = Call::of(args)?;
-        let plan = call.plan()?;
-        check::has_kind_and_shape("grad", args.tensor("grad")?, plan.kind, &plan.output_shape)?;
-        Ok(vec![empty(call.x, &shape(args.tensor("weight")?)?, plan.kind)?])
+        let call = ShiftConvCall::of(args)?;
+        let checked = call.checked()?;
+        check::has_kind_and_shape("grad", args.tensor("grad")?, checked.kind, &checked.output_shape)?;
+        Ok(vec![empty(call.x, &shape(args.tensor("weight")?)?, checked.kind)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         Self::run(args, outputs, |call, grad, gradient| {
-            call.on_cpu(|plan| conv::cpu::backward(plan, grad, [None, Some(gradient), None]))
+            call.on_cpu(|checked| conv::cpu::backward(checked, grad, [None, Some(gradient), None]))
         })
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         Self::run(args, outputs, |call, grad, gradient| {
-            call.on_cuda(|launches| launches.weight_gradient(grad, &gradient))
+            call.on_cuda(|geometry, shifts| kernels::wgrad(geometry, shifts, [call.x, grad, &gradient]))
         })
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (call, by_weight, grad) = (Call::of(pass.args())?, pass.grad(0)?, pass.args().tensor("grad")?);
+        let (call, by_weight, grad) =
+            (ShiftConvCall::of(pass.args())?, pass.grad(0)?, pass.args().tensor("grad")?);
         let by_grad = || ShiftConv::call_one(&call.arguments([call.x.into(), by_weight.into(), Value::None]));
         let results = [
             ("grad", pass.needs("grad")?.then(by_grad)),

@@ -1,20 +1,18 @@
 //! Moves each channel of an image by its own distance, and the 1x1 convolution of such an image.
 
 pub mod conv;
-mod cuda;
-
-use std::ffi::c_void;
 
 use tch::{Kind, Tensor};
 
-use super::check::{self, widened};
-use super::layout::Layout;
-use super::window::{Window, pair};
 use super::{Builtin, panicking};
 use crate::Result;
-use crate::cuda::launch::{Target, kernel};
 use crate::dispatch::{Args, Backward, Dim, Operator, Saves, Value, same_shape, shape};
 use crate::error::require;
+use crate::kernels::conv::Shifts;
+use crate::kernels::shift as kernels;
+use crate::tensor::check::{self, widened};
+use crate::tensor::layout::Layout;
+use crate::tensor::window::{Window, pair};
 
 /// Moves each channel of `x` `[N,C,H,W]`: `y[n,c,i,j] = x[n, c, i + shifts[c,0], j + shifts[c,1]]`, and 0 outside.
 ///
@@ -71,21 +69,9 @@ impl<'a> Moves<'a> {
 
     /// `target` is dense in the layout of `x`, which is not empty.
     fn on_cuda(&self, x: &Tensor, target: &Tensor, is_adjoint: bool) -> Result<()> {
-        let (layout, (batch, channels, height, width)) = (Layout::of(x)?, x.size4()?);
-        let [down, across] = Window::default().axes("x", &[height, width], [1; 2])?;
-        let (source, distances) = (layout.arranged(x)?, self.distances()?);
-        let params = ShiftParams {
-            source: source.data_ptr(),
-            target: target.data_ptr(),
-            distances: distances.data_ptr(),
-            batch,
-            sizes: [channels as i32, down.size, across.size],
-            border: self.border.map(|margin| margin as i32),
-            channels_last: (layout == Layout::ChannelsLast).into(),
-            is_adjoint: is_adjoint.into(),
-        };
-        // SAFETY: all three are dense, with the checked sizes.
-        unsafe { params.launch(&Target::of(x)?) }
+        Window::default().axes("x", &x.size()[2..], [1; 2])?;
+        let shifts = Shifts { distances: &self.distances()?, border: self.border };
+        kernels::shift(Layout::of(x)?, x, shifts, is_adjoint, target)
     }
 
     /// By libtorch's gather, or for the adjoint its scatter. Pixels outside the image are one more, which is zero.
@@ -119,24 +105,11 @@ impl<'a> Moves<'a> {
     }
 }
 
-#[repr(C)]
-struct ShiftParams {
-    source: *mut c_void,
-    target: *mut c_void,
-    distances: *mut c_void,
-    batch: i64,
-    sizes: [i32; 3],
-    border: [i32; 2],
-    channels_last: i32,
-    is_adjoint: i32,
-}
-kernel!(shift, ShiftParams);
-
 /// Each of the two is the other's backward pass.
 pub struct Shift<const IS_ADJOINT: bool>;
 
 impl<const IS_ADJOINT: bool> Shift<IS_ADJOINT> {
-    fn plan(args: &Args) -> Result<(&Tensor, Moves<'_>)> {
+    fn checked(args: &Args) -> Result<(&Tensor, Moves<'_>)> {
         let x = args.tensor("x")?;
         let sizes = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?.1;
         require!(sizes[1].is_below((1 << 30) + 1)?, "x", "at most 2^30 channels", &sizes[1]);
@@ -152,12 +125,12 @@ impl<const IS_ADJOINT: bool> Operator for Shift<IS_ADJOINT> {
     };
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let x = Self::plan(args)?.0;
+        let x = Self::checked(args)?.0;
         Ok(vec![Layout::of(x)?.empty(x, &shape(x)?, x.f_kind()?)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (x, moves) = Self::plan(args)?;
+        let (x, moves) = Self::checked(args)?;
         if x.numel() > 0 {
             outputs[0].f_copy_(&moves.on_cpu(x, IS_ADJOINT)?)?;
         }
@@ -165,7 +138,7 @@ impl<const IS_ADJOINT: bool> Operator for Shift<IS_ADJOINT> {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (x, moves) = Self::plan(args)?;
+        let (x, moves) = Self::checked(args)?;
         if x.numel() == 0 {
             return Ok(());
         }

@@ -28,6 +28,17 @@ type Call = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 /// Takes f64 tensors and, in half precision, the rounded output, for an operator that reads its own output.
 type Reference = Box<dyn Fn(&[Tensor], Option<&Tensor>) -> Vec<Tensor> + Send + Sync>;
 
+/// In which types whole numbers give the reference's very results, rounded once.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exact {
+    Always,
+    /// If the parameters are mostly zeros, so that the values which pass from layer to layer stay small.
+    IfSparse,
+    /// Values that are stored on the way grow beyond what halves hold.
+    InF32AndF64,
+    Never,
+}
+
 pub struct Case {
     pub operator: &'static str,
     pub inputs: Vec<Input>,
@@ -35,6 +46,11 @@ pub struct Case {
     pub reference: Reference,
     pub twice_differentiable: bool,
     pub autocast: bool,
+    /// Whether the batched inputs may have any size along their first axis.
+    pub has_free_batch: bool,
+    pub exact: Exact,
+    /// Whether the reference uses the rounded output.
+    pub reads_output: bool,
 }
 
 /// Outputs, then the gradient of each input that asked for one.
@@ -61,6 +77,11 @@ impl Results {
         let outputs = self.outputs.iter().enumerate().map(|(i, output)| (format!("output {i}"), output));
         outputs
             .chain(self.gradients.iter().enumerate().map(|(i, gradient)| (format!("gradient {i}"), gradient)))
+    }
+
+    pub fn to(&self, device: Device) -> Self {
+        let moved = |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.detach().to(device)).collect();
+        Self { outputs: moved(&self.outputs), gradients: moved(&self.gradients) }
     }
 
     #[track_caller]
@@ -90,6 +111,9 @@ impl Case {
             reference: Box::new(move |inputs, stored| vec![reference(inputs, stored)]),
             twice_differentiable: true,
             autocast: false,
+            has_free_batch: true,
+            exact: Exact::Always,
+            reads_output: false,
         }
     }
 
@@ -103,6 +127,20 @@ impl Case {
             )
         };
         self.inputs.iter().enumerate().map(tensor).collect()
+    }
+
+    /// Inputs of -1, 0 and 1, if the results of such are exact in this type.
+    pub fn whole_tensors(&self, kind: Kind, device: Device) -> Option<Vec<Tensor>> {
+        let tensor = |(index, input): (usize, &Input)| {
+            let is_sparse = self.exact == Exact::IfSparse && !input.batched;
+            // A normal value passes this about once in each filter.
+            let threshold = if is_sparse { (-2.5 * input.deviation.ln()).max(1.0).sqrt() } else { 0.4 };
+            let values = normal(&input.shape, 77 + index as u64);
+            leaf(&(values.sign() * values.abs().gt(threshold)).to_kind(kind).to(device))
+        };
+        let is_exact =
+            self.exact != Exact::Never && (self.exact != Exact::InF32AndF64 || kind.elt_size_in_bytes() > 2);
+        is_exact.then(|| self.inputs.iter().enumerate().map(tensor).collect())
     }
 
     pub fn run(&self, inputs: &[Tensor]) -> Results {
@@ -134,10 +172,20 @@ impl Case {
         incoming: impl Fn(usize, &Tensor) -> Tensor,
     ) -> Results {
         let got = Results::of((self.call)(inputs).unwrap(), inputs, &incoming);
-        let stored =
-            (got.outputs[0].kind().elt_size_in_bytes() == 2).then(|| got.outputs[0].detach().to(CPU));
-        let expected =
-            self.expected(inputs, stored.as_ref(), |index, _| incoming(index, &got.outputs[index]));
+        let expected = self
+            .expected(inputs, self.stored(&got).as_ref(), |index, _| incoming(index, &got.outputs[index]));
+        self.compare(what, &got, &expected);
+        got
+    }
+
+    /// What the reference takes besides the inputs.
+    pub fn stored(&self, got: &Results) -> Option<Tensor> {
+        (self.reads_output && got.outputs[0].kind().elt_size_in_bytes() == 2)
+            .then(|| got.outputs[0].detach().to(CPU))
+    }
+
+    #[track_caller]
+    pub fn compare(&self, what: &str, got: &Results, expected: &Results) {
         assert_eq!(got.named().count(), expected.named().count());
         for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
             let what = format!("{}, {what}, {:?}, {name}", self.operator, got.kind());
@@ -150,7 +198,6 @@ impl Case {
                 assert_close(&what, got, expected);
             }
         }
-        got
     }
 
     #[track_caller]

@@ -4,7 +4,7 @@ use tch::Tensor;
 use tch_ops::{BatchNormOptions, Window};
 
 use super::case::Input;
-use super::{Case, data, parameter};
+use super::{Case, Exact, data, parameter};
 use crate::reference;
 
 pub fn window(stride: [i64; 2], padding: [i64; 2], dilation: [i64; 2]) -> Window {
@@ -34,7 +34,7 @@ pub fn irnn(shape: &[i64]) -> Case {
         |t| tch_ops::f_irnn(&t[0], &t[1], &t[2]),
         |t, _| reference::irnn(&t[0], &t[1], &t[2]),
     );
-    Case { twice_differentiable: false, ..case }
+    Case { twice_differentiable: false, exact: Exact::InF32AndF64, ..case }
 }
 
 /// `features` holds any of `eval`, `affine`, `residual` and `relu`, or `six` for the operators with a ReLU6 instead of the last two.
@@ -104,5 +104,8 @@ pub fn batch_norm(shape: &[i64], channel_dim: i64, features: &str) -> Case {
         reference: Box::new(reference),
         twice_differentiable: false,
         autocast: false,
+        has_free_batch: true,
+        exact: Exact::Never,
+        reads_output: false,
     }
 }

@@ -1,6 +1,6 @@
 //! Cases of the MSD operators.
 
-use super::{Case, case, data, parameter};
+use super::{Case, Exact, case, data, parameter};
 use crate::reference;
 
 fn msd_weight(outputs: i64, channels: i64, rank: usize) -> case::Input {
@@ -34,5 +34,5 @@ pub fn msd_block(shape: &[i64], widths: &[i64], dilations: &[i64]) -> Case {
         move |t| tch_ops::f_msd_block(&t[0], &t[2..], &t[1], &dilations),
         move |t, stored| reference::msd_block(&t[0], &t[2..], &t[1], &same, stored),
     );
-    Case { twice_differentiable: false, autocast: true, ..case }
+    Case { twice_differentiable: false, autocast: true, exact: Exact::IfSparse, reads_output: true, ..case }
 }

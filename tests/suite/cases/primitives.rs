@@ -4,7 +4,7 @@ use tch::Tensor;
 use tch_ops::Result;
 
 use super::case::Input;
-use super::{Case, data, parameter};
+use super::{Case, Exact, data, parameter};
 use crate::reference;
 
 /// The first shape is the data's. `positive` keeps it well above zero.
@@ -25,7 +25,9 @@ pub fn elementwise(operator: &'static str, shapes: &[&[i64]]) -> Case {
         "mul" => (|t| tch_ops::f_mul(&t[0], &t[1]), |t| &t[0] * &t[1]),
         _ => (|t| tch_ops::f_pow(&t[0], &t[1]), |t| t[0].pow(&t[1])),
     };
-    Case::new(operator, inputs(shapes, matches!(operator, "log" | "pow")), call, move |t, _| reference(t))
+    let exact = if matches!(operator, "log" | "exp" | "pow") { Exact::Never } else { Exact::Always };
+    let inputs = inputs(shapes, matches!(operator, "log" | "pow"));
+    Case { exact, ..Case::new(operator, inputs, call, move |t, _| reference(t)) }
 }
 
 pub fn reduction(operator: &'static str, shape: &[i64], dims: &[i64], keepdim: bool) -> Case {
@@ -35,12 +37,14 @@ pub fn reduction(operator: &'static str, shape: &[i64], dims: &[i64], keepdim: b
     } else {
         (tch_ops::f_amax as _, "max")
     };
-    Case::new(
+    let case = Case::new(
         operator,
         vec![data(shape)],
         move |t| call(&t[0], &dims, keepdim),
         move |t, _| reference::reduce(&t[0], name, &same, keepdim),
-    )
+    );
+    // Ties share a gradient by a division.
+    Case { exact: if operator == "sum" { Exact::Always } else { Exact::Never }, ..case }
 }
 
 pub fn permute(shape: &[i64], order: &[i64]) -> Case {
@@ -85,7 +89,10 @@ fn gated(t: &[Tensor]) -> Tensor {
 }
 
 pub fn map(shapes: [&[i64]; 3]) -> Case {
-    Case::new("map", inputs(&shapes, false), |t| tch_ops::f_map(GATED, t), |t, _| gated(t))
+    Case {
+        exact: Exact::Never,
+        ..Case::new("map", inputs(&shapes, false), |t| tch_ops::f_map(GATED, t), |t, _| gated(t))
+    }
 }
 
 fn reduced(
@@ -104,12 +111,8 @@ fn reduced(
             .map(|stored| (values.to_kind(stored.kind()) - &values).detach() + &values);
         reference::reduce(&rounded.unwrap_or(values), reduction, &same, false)
     };
-    Case::new(
-        "map_reduce",
-        inputs,
-        move |t| tch_ops::f_map_reduce(expression, t, reduction, &dims, false),
-        reference,
-    )
+    let call = move |t: &[Tensor]| tch_ops::f_map_reduce(expression, t, reduction, &dims, false);
+    Case { exact: Exact::Never, reads_output: true, ..Case::new("map_reduce", inputs, call, reference) }
 }
 
 pub fn map_reduce(shapes: [&[i64]; 3], reduction: &'static str, dims: &[i64]) -> Case {

@@ -6,20 +6,21 @@ use tch_ops::nn::{self, BatchNormConfig};
 
 use super::shapes;
 use crate::support::{
-    CPU, CUDA, as_f64, assert_close, assert_error, assert_within, needs, random, tolerance, values,
+    CPU, as_f64, assert_close, assert_error, assert_within, expand, on_each_device, random, tolerance, values,
 };
 
 /// `inputs` is the type of the data, and `variables` that of the store.
+#[expand(on_each_device)]
 #[rstest]
 #[case::f32(Kind::Float, Kind::Float)]
+#[case::f64(Kind::Double, Kind::Double)]
 #[case::halved_store(Kind::Half, Kind::Half)]
 #[case::autocast(Kind::BFloat16, Kind::Float)]
 fn it_follows_tchs_layer_through_training_and_evaluation(
+    device: Device,
     #[case] inputs: Kind,
     #[case] variables: Kind,
-    #[values(CPU, CUDA)] device: Device,
 ) {
-    needs!(device);
     let (mut store, mut theirs) = (VarStore::new(device), VarStore::new(CPU));
     let layer = nn::batch_norm(
         store.root(),
@@ -49,9 +50,9 @@ fn it_follows_tchs_layer_through_training_and_evaluation(
     }
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn an_empty_batch_and_an_error_leave_the_statistics_alone(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn an_empty_batch_and_an_error_leave_the_statistics_alone(device: Device) {
     let store = VarStore::new(device);
     let layer = nn::batch_norm(store.root(), 2, BatchNormConfig { affine: false, ..Default::default() });
     let ones = |shape: [i64; 2]| Tensor::ones(shape, (Kind::Float, device));

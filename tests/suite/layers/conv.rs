@@ -5,11 +5,11 @@ use tch_ops::nn::{self, Conv2dConfig, DepthwiseConfig};
 
 use super::shapes;
 use crate::cases::same;
-use crate::support::{CPU, CUDA, assert_close, assert_error, needs, random};
+use crate::support::{CPU, assert_close, assert_error, expand, on_each_device, random};
 
+#[expand(on_each_device)]
 #[rstest]
-fn depthwise_takes_the_checkpoint_of_tchs_layer(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn depthwise_takes_the_checkpoint_of_tchs_layer(device: Device) {
     let (mut store, theirs) = (VarStore::new(device), VarStore::new(CPU));
     let config = ConvConfig {
         stride: 2,
@@ -43,9 +43,9 @@ fn a_bad_depthwise_config_is_named_and_adds_no_variable() {
     assert!(store.is_empty());
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn conv2d_takes_the_checkpoint_of_tchs_layer(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn conv2d_takes_the_checkpoint_of_tchs_layer(device: Device) {
     let (mut store, theirs) = (VarStore::new(device), VarStore::new(CPU));
     let config = ConvConfig {
         stride: 2,

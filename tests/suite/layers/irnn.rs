@@ -5,14 +5,14 @@ use tch_ops::nn::{self, SpatialIrnnConfig};
 
 use super::shapes;
 use crate::reference;
-use crate::support::{CPU, CUDA, assert_close, assert_error, needs, random, values};
+use crate::support::{assert_close, assert_error, expand, on_each_device, random, values};
 
+#[expand(on_each_device)]
 #[rstest]
 fn it_has_spanets_variables_and_trains_them(
+    device: Device,
     #[values(Kind::Float, Kind::BFloat16)] kind: Kind,
-    #[values(CPU, CUDA)] device: Device,
 ) {
-    needs!(device);
     let store = VarStore::new(device);
     assert_error(
         nn::f_spatial_irnn(store.root(), 0, Default::default()),

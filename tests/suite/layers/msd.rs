@@ -5,7 +5,9 @@ use tch_ops::nn::{self, MsdConfig};
 
 use super::{named, shapes};
 use crate::reference;
-use crate::support::{CPU, CUDA, assert_error, assert_within, fixture, in_seeded_process, needs, random};
+use crate::support::{
+    CPU, assert_error, assert_within, expand, fixture, in_seeded_process, on_each_device, random,
+};
 
 #[test]
 fn msd_network_has_the_variables_of_existing_checkpoints() {
@@ -46,9 +48,9 @@ fn a_bad_msd_config_is_named_and_adds_no_variable() {
     assert!(store.is_empty());
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn msd_block_follows_its_store_to_a_new_type_and_device(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn msd_block_follows_its_store_to_a_new_type_and_device(device: Device) {
     let mut store = VarStore::new(CPU);
     let block = nn::msd_block(store.root(), 1, MsdConfig { depth: 3, ..Default::default() });
     let x = random(&[1, 1, 8, 8], 0, Kind::Float, CPU);
@@ -60,9 +62,9 @@ fn msd_block_follows_its_store_to_a_new_type_and_device(#[values(CPU, CUDA)] dev
     assert_within("output", &y, &expected, 4e-3);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn the_stored_msd_checkpoint_loads(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn the_stored_msd_checkpoint_loads(device: Device) {
     let mut store = VarStore::new(device);
     let network = nn::msd_network(store.root(), 1, 2, MsdConfig { depth: 4, ..Default::default() });
     store.load(fixture("msd_network.safetensors")).unwrap();
@@ -72,9 +74,9 @@ fn the_stored_msd_checkpoint_loads(#[values(CPU, CUDA)] device: Device) {
     assert_within("output", &network.forward(&x.to_kind(Kind::Double).to(device)), &y, 1e-5);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn msd_network_learns_a_filter(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn msd_network_learns_a_filter(device: Device) {
     if !in_seeded_process(&[]) {
         return;
     }

@@ -7,16 +7,16 @@ use tch_ops::nn::{self, MsdConfig, MsdLoss, MsdModel};
 
 use super::shapes;
 use crate::support::{
-    CPU, CUDA, assert_error, assert_within, fixture, in_seeded_process, needs, random, values,
+    CPU, assert_error, assert_within, expand, fixture, in_seeded_process, on_each_device, random, values,
 };
 
 fn small(depth: i64, dimensions: usize) -> MsdConfig {
     MsdConfig { depth, dimensions, dilations: vec![1, 2], ..Default::default() }
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn regression_fits_its_scalings_over_uneven_batches(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn regression_fits_its_scalings_over_uneven_batches(device: Device) {
     let store = VarStore::new(device);
     let model = nn::msd_regression(store.root(), 2, 1, small(2, 2));
     assert_eq!(
@@ -53,9 +53,9 @@ fn regression_fits_its_scalings_over_uneven_batches(#[values(CPU, CUDA)] device:
     );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn segmentation_converges(#[values(2, 3)] dimensions: usize, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn segmentation_converges(device: Device, #[values(2, 3)] dimensions: usize) {
     if !in_seeded_process(&[]) {
         return;
     }
@@ -75,9 +75,9 @@ fn segmentation_converges(#[values(2, 3)] dimensions: usize, #[values(CPU, CUDA)
     assert!(right.double_value(&[]) > 0.88, "{right}");
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_labels_are_named_and_the_next_call_works(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_labels_are_named_and_the_next_call_works(device: Device) {
     let store = VarStore::new(device);
     let (model, x) = (
         nn::msd_segmentation(store.root(), 1, 3, small(1, 2)),
@@ -93,11 +93,11 @@ fn bad_labels_are_named_and_the_next_call_works(#[values(CPU, CUDA)] device: Dev
 }
 
 /// Plain PyTorch gave the stored outputs.
+#[expand(on_each_device)]
 #[rstest]
 #[case("msd_regression")]
 #[case("msd_segmentation_3d")]
-fn a_model_is_built_from_its_checkpoint_alone(#[case] name: &str, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_model_is_built_from_its_checkpoint_alone(device: Device, #[case] name: &str) {
     let mut store = VarStore::new(device);
     let model = nn::load_msd(store.root(), &fixture(&format!("{name}.safetensors")), None);
     assert_eq!(matches!(model, MsdModel::Segmentation(_)), name.contains("segmentation"));

@@ -5,7 +5,7 @@ use tch_ops::ShiftOptions;
 use tch_ops::nn::{self, ShiftConfig, ShiftInit};
 
 use super::{named, shapes};
-use crate::support::{CPU, CUDA, assert_error, assert_within, needs, random, values};
+use crate::support::{CPU, assert_error, assert_within, expand, on_each_device, random, values};
 
 #[test]
 fn the_start_values_are_shiftnets() {
@@ -23,12 +23,9 @@ fn the_start_values_are_shiftnets() {
     assert_within("shares", &shares, &tch::Tensor::from_slice(&[0.1, 0.25, 0.3, 0.25, 0.1]), 0.04);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn the_shifts_survive_saving_and_half(
-    #[values(".safetensors", ".ot")] suffix: &str,
-    #[values(CPU, CUDA)] device: Device,
-) {
-    needs!(device);
+fn the_shifts_survive_saving_and_half(device: Device, #[values(".safetensors", ".ot")] suffix: &str) {
     let config = ShiftConfig { shifts: ShiftInit::Random, bias: true, ..Default::default() };
     let (saved, mut loaded) = (VarStore::new(CPU), VarStore::new(device));
     let [first, second] = [&saved, &loaded].map(|store| nn::shift_conv2d(store.root(), 40, 8, 9, config));

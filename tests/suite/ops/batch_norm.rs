@@ -5,17 +5,17 @@ use tch_ops::{BatchNormOptions, batch_norm, f_batch_norm, f_batch_norm_eval};
 use crate::cases::{self, Results, random_gradient};
 use crate::generic::{LAYOUTS, arranged};
 use crate::support::{
-    CPU, CUDA, as_f64, assert_close, assert_error, assert_within, leaf, needs, random, values,
+    as_f64, assert_close, assert_error, assert_within, expand, leaf, on_each_device, random, values,
 };
 
 /// The first value may be far from the rest, as a zero border is.
+#[expand(on_each_device)]
 #[rstest]
 fn a_mean_of_1000_keeps_its_accuracy(
+    device: Device,
     #[values([64, 3, 50, 50], [4, 3, 5, 5])] shape: [i64; 4],
     #[values(false, true)] outlier: bool,
-    #[values(CPU, CUDA)] device: Device,
 ) {
-    needs!(device);
     let mut case = cases::batch_norm(&shape, 1, "affine");
     case.inputs[0].mean = 1000.0;
     for (name, layout) in [LAYOUTS[0], LAYOUTS[2]] {
@@ -32,21 +32,21 @@ fn a_mean_of_1000_keeps_its_accuracy(
     }
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_constant_channel_has_no_variance(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_constant_channel_has_no_variance(device: Device) {
     let (y, mean, var) =
         batch_norm(&Tensor::full([999, 1], 1234.5, (Kind::Float, device)), None, None, Default::default());
     assert_eq!([values(&y.abs().max()), values(&mean), values(&var)], [[0.0], [1234.5], [0.0]]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
 fn parameters_may_be_f32_beside_a_half_input(
+    device: Device,
     #[values("affine residual relu", "eval affine")] features: &str,
     #[values(Kind::Half, Kind::BFloat16)] kind: Kind,
-    #[values(CPU, CUDA)] device: Device,
 ) {
-    needs!(device);
     let case = cases::batch_norm(&[6, 8, 5, 4], 1, features);
     let inputs = case.tensors(Kind::Float, device, 0);
     let inputs: Vec<_> =
@@ -56,9 +56,9 @@ fn parameters_may_be_f32_beside_a_half_input(
     assert!(results.gradients.iter().zip(&inputs).all(|(gradient, input)| gradient.kind() == input.kind()));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let (x, plain) = (random(&[1, 3, 1, 1], 0, Kind::Float, device), BatchNormOptions::default());
     let train = |x: &Tensor, options| f_batch_norm(x, None, None, options);
     assert_error(
@@ -81,9 +81,9 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
     );
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn relu6_has_no_slope_at_its_corners_and_keeps_nan(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn relu6_has_no_slope_at_its_corners_and_keeps_nan(device: Device) {
     let column = |values: &[f64]| Tensor::from_slice(values).to_kind(Kind::Float).to(device);
     let x = leaf(&column(&[-1.0, 0.0, 3.0, 6.0, 7.0, f64::INFINITY, f64::NAN]).view([-1, 1]));
     let y = tch_ops::batch_norm_eval_relu6(&x, None, None, &column(&[0.0]), &column(&[1.0]), 0.0, 1);

@@ -5,18 +5,18 @@ use tch_ops::{Window, col2im, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im
 
 use crate::cases::{self, window};
 use crate::reference;
-use crate::support::{CPU, CUDA, assert_close, assert_error, leaf, needs, random};
+use crate::support::{CUDA, assert_close, assert_error, expand, leaf, on_each_device, own_gpu, random};
 
+#[expand(on_each_device)]
 #[rstest]
-fn the_last_two_axes_may_be_transposed(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn the_last_two_axes_may_be_transposed(device: Device) {
     let x = leaf(&random(&[2, 3, 5, 7], 0, Kind::Float, device).transpose(2, 3));
     cases::im2col(&[2, 3, 7, 5], [3, 2], window([1, 2], [1, 0], [1, 1])).check("transposed", &[x]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_geometry_is_named_and_the_next_call_works(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_geometry_is_named_and_the_next_call_works(device: Device) {
     let (x, plain) = (random(&[1, 2, 4, 6], 0, Kind::Float, device), Window::default());
     let col = im2col(&x, [3, 3], plain);
     for value in [0, -1, i64::MAX, i64::MIN, 1 << 32] {
@@ -52,9 +52,9 @@ fn bad_geometry_is_named_and_the_next_call_works(#[values(CPU, CUDA)] device: De
     assert_close("next call", &im2col(&x, [3, 3], plain), &reference::im2col(&x, [3, 3], plain));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn out_may_be_a_slice_but_may_not_overlap(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn out_may_be_a_slice_but_may_not_overlap(device: Device) {
     let same = window([1, 1], [1, 1], [1, 1]);
     let buffer = random(&[2, 20, 4, 4], 0, Kind::Float, device);
     let (x, before) = (buffer.narrow(1, 0, 2), buffer.narrow(1, 0, 2).copy());
@@ -71,8 +71,9 @@ fn out_may_be_a_slice_but_may_not_overlap(#[values(CPU, CUDA)] device: Device) {
 
 /// One plane's columns pass 2^31 elements. The rows are equal, so a strip of the image gives every row.
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn huge_columns_pass_2_31_elements() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (side, same) = (15_600, window([1, 1], [1, 1], [1, 1]));
     let row = random(&[1, 1, side], 0, Kind::Half, CUDA);
     let columns = im2col(&row.repeat([1, side, 1]), [3, 3], same);

@@ -4,11 +4,11 @@ use tch_ops::{Conv2dOptions, Window, conv2d, f_conv2d};
 
 use crate::cases::{self, random_gradient};
 use crate::generic::channels_last;
-use crate::support::{CPU, CUDA, assert_error, leaf, needs};
+use crate::support::{assert_error, expand, leaf, on_each_device};
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let ones = |shape: &[i64]| Tensor::ones(shape, (Kind::Float, device));
     let (x, plain) = (ones(&[1, 6, 4, 4]), Conv2dOptions::default());
     let with = |weight: &[i64], groups| f_conv2d(&x, &ones(weight), None, Conv2dOptions { groups, ..plain });
@@ -26,18 +26,18 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
     assert_eq!(conv2d(&x, &ones(&[1, 6, 4, 4]), None, plain).double_value(&[0, 0, 0, 0]), 96.0);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn one_channel_takes_the_layout_of_the_weight(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn one_channel_takes_the_layout_of_the_weight(device: Device) {
     let case = cases::conv2d_same(&[2, 1, 9, 11], 16, 3, 1, 1);
     let mut inputs = case.tensors(Kind::BFloat16, device, 0);
     inputs[1] = leaf(&inputs[1].as_strided([16, 1, 3, 3], [9, 1, 3, 1], 0));
     assert_eq!(case.check("one channel", &inputs).outputs[0].stride()[1], 1);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_crsk_weight_is_a_permuted_view(#[values(8, 72)] channels: i64, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_crsk_weight_is_a_permuted_view(device: Device, #[values(8, 72)] channels: i64) {
     let case = cases::conv2d_same(&[2, channels, 9, 10], 48, 3, 2, 1);
     for kind in [Kind::Float, Kind::Half] {
         let mut inputs = case.tensors(kind, device, 0);
@@ -48,9 +48,9 @@ fn a_crsk_weight_is_a_permuted_view(#[values(8, 72)] channels: i64, #[values(CPU
     }
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn each_sample_gets_its_own_gradient(#[values(8, 64)] channels: i64, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn each_sample_gets_its_own_gradient(device: Device, #[values(8, 64)] channels: i64) {
     let case = cases::conv2d_same(&[3, channels, 6, 7], channels, 3, 1, 1);
     let results =
         case.check_with("one sample silent", &case.tensors(Kind::Half, device, 0), |index, output| {

@@ -5,11 +5,13 @@ use tch_ops::{Autocast, Window, depthwise_conv2d, f_depthwise_conv2d};
 
 use crate::cases::{self, random_gradient, same};
 use crate::generic::{LAYOUTS, arranged};
-use crate::support::{CPU, CUDA, as_f64, assert_close, assert_error, leaf, needs, random};
+use crate::support::{
+    CUDA, as_f64, assert_close, assert_error, expand, leaf, on_each_device, own_gpu, random,
+};
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let ones = |shape: &[i64]| Tensor::ones(shape, (Kind::Float, device));
     let (x, weight, plain) = (ones(&[1, 12, 4, 4]), ones(&[12, 1, 3, 3]), Window::default());
     let with = |weight: &[i64]| f_depthwise_conv2d(&x, &ones(weight), None, plain);
@@ -30,14 +32,14 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
 }
 
 /// The shapes reach every family of kernels.
+#[expand(on_each_device)]
 #[rstest]
 fn every_family_takes_unaligned_tensors_and_keeps_nan_in_its_window(
+    device: Device,
     #[values([3, 3], [7, 7], [13, 13], [2, 2])] kernel: [i64; 2],
     #[values(Kind::Float, Kind::Half)] kind: Kind,
     #[values(0, 2)] layout: usize,
-    #[values(CPU, CUDA)] device: Device,
 ) {
-    needs!(device);
     let case = cases::depthwise_same(&[2, 4, 24, 40], kernel, [1, 1]);
     let (aligned, unaligned) = (LAYOUTS[layout].1, LAYOUTS[3 + layout / 2].1);
     case.check("unaligned input", &arranged(&case.tensors(kind, device, 0), unaligned));
@@ -55,9 +57,9 @@ fn every_family_takes_unaligned_tensors_and_keeps_nan_in_its_window(
     assert_close("output", &marked(&got), &marked(&expected));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn autocast_takes_a_half_input_with_f32_weights(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn autocast_takes_a_half_input_with_f32_weights(device: Device) {
     let (x, weight) =
         (random(&[2, 4, 9, 9], 0, Kind::Half, device), leaf(&random(&[4, 1, 3, 3], 1, Kind::Float, device)));
     assert_error(
@@ -74,11 +76,12 @@ fn autocast_takes_a_half_input_with_f32_weights(#[values(CPU, CUDA)] device: Dev
 
 /// Rows are equal, so a strip of the image gives every row.
 #[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn huge_image_passes_2_31_elements(
     #[values([3, 3], [1, 11], [1, 2])] kernel: [i64; 2],
     #[values(0, 2)] layout: usize,
 ) {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (side, window) = (32_800, same(kernel, [1, 1]));
     let weight = leaf(&random(&[2, 1, kernel[0], kernel[1]], 1, Kind::Half, CUDA));
     let row = random(&[1, 2, 1, side], 0, Kind::Half, CUDA) / 256;

@@ -3,11 +3,11 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::{f_irnn, irnn_directions};
 
 use crate::cases::{self, random_gradient};
-use crate::support::{CPU, CUDA, assert_error, needs, values};
+use crate::support::{assert_error, expand, on_each_device, values};
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_row_and_a_column_give_the_worked_example(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_row_and_a_column_give_the_worked_example(device: Device) {
     let line = Tensor::from_slice(&[-1f32, 2., -3., 1.]).to(device);
     let [weight, bias] = [0.5, 0.25].map(|value| Tensor::full([4, 1], value, (Kind::Float, device)));
     let [alone, forth, back] = [[0., 2., 0., 1.], [0., 2.25, 0., 1.25], [0.375, 2.25, 0., 1.]];
@@ -19,9 +19,9 @@ fn a_row_and_a_column_give_the_worked_example(#[values(CPU, CUDA)] device: Devic
     assert_error(f_irnn(&line.view([1, 2, 1, 2]), &weight, &bias), &["`weight`", "[4, 2]", "got [4, 1]"]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_loss_may_use_one_direction(#[values(0, 1, 2, 3)] direction: i64, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_loss_may_use_one_direction(device: Device, #[values(0, 1, 2, 3)] direction: i64) {
     let case = cases::irnn(&[2, 3, 35, 40]);
     let results = case.check_with("one direction", &case.tensors(Kind::Float, device, 0), |index, output| {
         let gradient = output.zeros_like();
@@ -33,9 +33,9 @@ fn a_loss_may_use_one_direction(#[values(0, 1, 2, 3)] direction: i64, #[values(C
 }
 
 /// With these weights a state is carried through every tile of a line.
+#[expand(on_each_device)]
 #[rstest]
-fn weights_near_one_carry_far(#[values(0.99, -0.99)] weight: f64, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn weights_near_one_carry_far(device: Device, #[values(0.99, -0.99)] weight: f64) {
     let mut case = cases::irnn(&[1, 2, 150, 200]);
     (case.inputs[1].mean, case.inputs[1].deviation, case.inputs[2].mean) = (weight, 0.002, 1.0);
     case.check("long memory", &case.tensors(Kind::Float, device, 0));

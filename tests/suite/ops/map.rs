@@ -7,7 +7,7 @@ use tch_ops::{f_map, f_map_reduce, map};
 
 use crate::cases::{Case, data, parameter};
 use crate::properties::runner;
-use crate::support::{CPU, CUDA, assert_close, assert_error, leaf, needs, random, values};
+use crate::support::{CPU, assert_close, assert_error, expand, leaf, on_each_device, random, values};
 
 #[rstest]
 #[case("", "got the end at column 1")]
@@ -29,9 +29,9 @@ fn a_bad_expression_is_pointed_at(#[case] expression: &str, #[case] expected: &s
     assert_error(f_map(expression, &[&x, &x]), &["tch_ops::map", "`expression`", expected]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn the_limits_are_reached_and_not_passed(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn the_limits_are_reached_and_not_passed(device: Device) {
     let x = leaf(&Tensor::from_slice(&[0.5, -1.0]).to(device));
     let nested = |depth| "sin(a*".repeat(depth) + "a" + &")".repeat(depth);
     let (got, expected) = (map(&nested(64), &[&x]), (0..64).fold(x.shallow_clone(), |y, _| (&x * y).sin()));
@@ -53,9 +53,9 @@ fn the_limits_are_reached_and_not_passed(#[values(CPU, CUDA)] device: Device) {
     assert_error(f_map_reduce("a", &[&x], "median", &[], false), &["`reduction`", "got \"median\""]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn kinks_follow_pytorch(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn kinks_follow_pytorch(device: Device) {
     let (a, b) =
         (leaf(&Tensor::zeros([1], (Kind::Float, device))), leaf(&Tensor::zeros([3], (Kind::Float, device))));
     let y = map("abs(a) + 10 * relu(a) + 100 * max(a, 0) + 1000 * min(0, a) + (a >= 0)", &[&a, &b]);
@@ -63,9 +63,9 @@ fn kinks_follow_pytorch(#[values(CPU, CUDA)] device: Device) {
     assert_eq!([values(&y), values(&a.grad()), values(&b.grad())], [vec![1.0; 3], vec![550.0], vec![0.0; 3]]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_scalar_changes_between_calls_and_has_two_derivatives(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_scalar_changes_between_calls_and_has_two_derivatives(device: Device) {
     let x = leaf(&random(&[2, 3], 0, Kind::Double, device));
     for value in [0.5, -3.0] {
         let scalar = leaf(&Tensor::from(value));
@@ -133,9 +133,9 @@ const FORMS: [Form; 24] = [
     ("(relu(#) != 0)", |t| t[0].relu().ne(0).to_kind(Kind::Double)),
 ];
 
+#[expand(on_each_device)]
 #[rstest]
-fn random_expressions_match_the_built_ins(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn random_expressions_match_the_built_ins(device: Device) {
     let leaves = prop_oneof![4 => (0..3usize).prop_map(Tree::Input), 1 => (1..40).prop_map(|n| Tree::Number(f64::from(n) / 7.0))];
     let trees = leaves.prop_recursive(4, 24, 3, |inner| {
         let forms = select(FORMS.map(|form| form.0).to_vec());

@@ -4,11 +4,11 @@ use tch_ops::autograd::{Retain, grad};
 use tch_ops::cuda::{memory_stats, reset_peak_memory};
 use tch_ops::{f_matmul, matmul};
 
-use crate::support::{CPU, CUDA, assert_error, leaf, needs, random};
+use crate::support::{CUDA, assert_error, expand, leaf, on_each_device, own_gpu, random};
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let with = |a: &[i64], b: &[i64]| {
         f_matmul(&Tensor::ones(a, (Kind::Float, device)), &Tensor::ones(b, (Kind::Float, device)))
     };
@@ -21,8 +21,9 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
 }
 
 #[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn transposed_operands_peaks_show_no_copy(#[values(Kind::Float, Kind::BFloat16)] kind: Kind) {
-    needs!(alone);
+    let _gpu = own_gpu();
     let [a, b] = [0, 1].map(|seed| leaf(&random(&[2048, 2048], seed, kind, CUDA).tr()));
     let incoming = a.detach().contiguous();
     reset_peak_memory(CUDA).unwrap();

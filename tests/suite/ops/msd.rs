@@ -4,30 +4,29 @@ use tch_ops::autograd::{Retain, backward, grad};
 use tch_ops::cuda::{memory_stats, reset_peak_memory};
 use tch_ops::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv};
 
-use crate::support::{CPU, CUDA, assert_close, assert_error, in_own_process, leaf, needs, random, values};
+use crate::support::{
+    CPU, CUDA, assert_close, assert_error, expand, in_own_process, leaf, on_each_device, own_gpu, random,
+    values,
+};
 use crate::{cases, reference};
 
 fn ones(shape: &[i64], device: Device) -> Tensor {
     Tensor::ones(shape, (Kind::Float, device))
 }
 
+#[expand(on_each_device)]
 #[rstest]
 #[case(1, [21., 27., 33., 39., 45., 51., 57., 63., 69.])]
 #[case(2, [45.; 9])]
 #[case(3, [57., 54., 51., 48., 45., 42., 39., 36., 33.])]
-fn the_boundary_repeats_the_edge(
-    #[case] dilation: i64,
-    #[case] expected: [f64; 9],
-    #[values(CPU, CUDA)] device: Device,
-) {
-    needs!(device);
+fn the_boundary_repeats_the_edge(device: Device, #[case] dilation: i64, #[case] expected: [f64; 9]) {
     let x = Tensor::arange_start(1, 10, (Kind::Float, device)).view([1, 1, 3, 3]);
     assert_eq!(values(&msd_conv(&x, &x.ones_like(), None, dilation, true)), expected);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let ones = |shape: &[i64]| ones(shape, device);
     let (x, weight) = (ones(&[1, 2, 4, 6]), ones(&[1, 2, 3, 3]));
     for dilation in [5, 0, -1, i64::MAX, i64::MIN] {
@@ -62,6 +61,7 @@ fn the_plain_form_panics_with_the_message() {
 }
 
 /// Inputs are numbered x, bias, then the 21 weights.
+#[expand(on_each_device)]
 #[rstest]
 #[case::middle_layer(|i| i != 12)]
 #[case::all_but_one_layer(|i| i == 12)]
@@ -69,8 +69,7 @@ fn the_plain_form_panics_with_the_message() {
 #[case::early_layers(|i| i >= 15)]
 #[case::late_layers(|i| i < 8)]
 #[case::weights(|i| i < 2)]
-fn any_part_of_a_block_may_be_frozen(#[case] trains: fn(usize) -> bool, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn any_part_of_a_block_may_be_frozen(device: Device, #[case] trains: fn(usize) -> bool) {
     let case = cases::msd_block(&[2, 1, 12, 20], &[1; 21], &[1, 2, 5]);
     let inputs = case.tensors(Kind::Float, device, 0);
     let inputs: Vec<_> =
@@ -80,9 +79,9 @@ fn any_part_of_a_block_may_be_frozen(#[case] trains: fn(usize) -> bool, #[values
     assert!(inputs.iter().all(|input| input.grad().defined() == input.requires_grad()));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn relu_has_no_slope_at_zero(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn relu_has_no_slope_at_zero(device: Device) {
     let (x, weight) = (leaf(&ones(&[1, 1, 4, 4], device).zeros_like()), ones(&[1, 1, 3, 3], device));
     (msd_conv(&x, &weight, None, 1, true).sum(None)
         + msd_block(&x, &[&weight], &ones(&[1], device).zeros_like(), &[1]).sum(None))
@@ -90,12 +89,12 @@ fn relu_has_no_slope_at_zero(#[values(CPU, CUDA)] device: Device) {
     assert_eq!(values(&x.grad()), [1.0; 16]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
 fn out_may_be_other_channels_of_the_inputs_buffer(
-    #[values(CPU, CUDA)] device: Device,
+    device: Device,
     #[values(false, true)] channels_last: bool,
 ) {
-    needs!(device);
     let buffer = random(&[3, 5, 6, 8], 0, Kind::Float, device);
     let buffer = if channels_last { crate::generic::channels_last(&buffer) } else { buffer };
     let (x, before, weight) =
@@ -133,11 +132,12 @@ fn the_thread_count_changes_no_bit() {
 }
 
 #[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn training_peaks_under_three_and_a_half_outputs(
     #[values(100, 30)] depth: usize,
     #[values(Kind::Float, Kind::BFloat16)] kind: Kind,
 ) {
-    needs!(alone);
+    let _gpu = own_gpu();
     let case = cases::msd_block(&[4, 1, 512, 512], &vec![1; depth], &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]);
     let inputs = case.tensors(kind, CUDA, 0);
     reset_peak_memory(CUDA).unwrap();
@@ -151,8 +151,9 @@ fn training_peaks_under_three_and_a_half_outputs(
 
 /// The samples are copies of one, so each must give what that one gives alone.
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn huge_block_passes_2_31_elements() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (case, copies) = (cases::msd_block(&[1, 1, 256, 256], &[1; 16], &[1, 2, 3, 4]), 2048);
     let mut inputs = case.tensors(Kind::BFloat16, CUDA, 0);
     let one = case.run(&inputs);
@@ -170,8 +171,9 @@ fn huge_block_passes_2_31_elements() {
 
 /// Rows are equal, so a strip of the image gives every row.
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn huge_image_passes_2_31_pixels() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let (side, weight) = (46_400, leaf(&random(&[1, 1, 3, 3], 1, Kind::BFloat16, CUDA)));
     let row = random(&[1, 1, 1, side], 0, Kind::BFloat16, CUDA);
     let run = |height: i64| {

@@ -3,11 +3,13 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, grad};
 use tch_ops::{amax, f_add, f_amax, f_permute, f_reshape, f_slice, f_sum, mul, pow, sum};
 
-use crate::support::{CPU, CUDA, assert_close, assert_error, leaf, needs, random, values};
+use crate::support::{
+    CPU, CUDA, assert_close, assert_error, expand, leaf, on_each_device, own_gpu, random, values,
+};
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let x = random(&[2, 3], 0, Kind::Float, device);
     assert_error(f_add(&x, &x.tr()), &["tch_ops::add", "`b`", "broadcasts with [2, 3]", "got [3, 2]"]);
     for dims in [&[2][..], &[-3], &[1, -1], &[0, 0], &[i64::MIN]] {
@@ -32,17 +34,17 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
     assert_eq!(values(&f_slice(&x, &[0, i64::MAX - 1], &[1, i64::MAX]).unwrap()), [0.0]);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn many_ties_share_a_gradient_that_is_not_zero(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn many_ties_share_a_gradient_that_is_not_zero(device: Device) {
     let x = leaf(&Tensor::ones([70_000], (Kind::Half, device)));
     amax(&x, &[], false).backward();
     assert!(x.grad().equal(&x.full_like(1.0 / 70_000.0)) && x.grad().double_value(&[0]) > 0.0);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn pow_has_pytorchs_gradients_at_base_zero(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn pow_has_pytorchs_gradients_at_base_zero(device: Device) {
     let run = |power: fn(&Tensor, &Tensor) -> Tensor| {
         let exponents = leaf(&Tensor::from_slice(&[0f32, 1., 2., 3., 0.5, -1.]).to(device));
         let base = leaf(&exponents.zeros_like());
@@ -53,9 +55,9 @@ fn pow_has_pytorchs_gradients_at_base_zero(#[values(CPU, CUDA)] device: Device) 
     assert_eq!(run(pow), run(|a, b| a.pow(b)));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn a_cpu_scalar_of_any_type_stands_beside_a_tensor(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn a_cpu_scalar_of_any_type_stands_beside_a_tensor(device: Device) {
     // Neither the scalar nor its gradient fits f16.
     let (x, scalar) =
         (leaf(&Tensor::full([300, 400], 0.75, (Kind::Half, device))), leaf(&Tensor::from(80_000.0)));
@@ -65,9 +67,9 @@ fn a_cpu_scalar_of_any_type_stands_beside_a_tensor(#[values(CPU, CUDA)] device: 
     assert_eq!((gradient.kind(), gradient.device(), values(&gradient)), (Kind::Double, CPU, vec![90_000.0]));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn reshape_is_a_view_and_permute_is_not(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn reshape_is_a_view_and_permute_is_not(device: Device) {
     let x = random(&[2, 3], 0, Kind::Float, device);
     assert_eq!(f_reshape(&x, &[-1]).unwrap().data_ptr(), x.data_ptr());
     assert_ne!(f_permute(&x, &[0, 1]).unwrap().data_ptr(), x.data_ptr());
@@ -75,8 +77,9 @@ fn reshape_is_a_view_and_permute_is_not(#[values(CPU, CUDA)] device: Device) {
 }
 
 #[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn huge_sum_of_2_31_and_5_elements() {
-    needs!(alone);
+    let _gpu = own_gpu();
     let count = (1 << 31) + 5;
     let x = Tensor::zeros([count], (Kind::Float, CUDA));
     for (index, value) in [(0, 1), (1 << 30, 10), (count - 5, 100), (count - 1, 1000)] {

@@ -5,14 +5,13 @@ use tch_ops::{ShiftOptions, f_shift, f_shift_conv2d, shift, shift_conv2d};
 
 use crate::cases;
 use crate::generic::{LAYOUTS, arranged};
-use crate::support::{CPU, CUDA, assert_close, assert_error, leaf, needs, random, values};
+use crate::support::{
+    CPU, CUDA, assert_close, assert_error, expand, leaf, on_each_device, own_gpu, random, values,
+};
 
+#[expand(on_each_device)]
 #[rstest]
-fn the_worked_example_holds(
-    #[values(Kind::Int, Kind::Int64)] kind: Kind,
-    #[values(CPU, CUDA)] device: Device,
-) {
-    needs!(device);
+fn the_worked_example_holds(device: Device, #[values(Kind::Int, Kind::Int64)] kind: Kind) {
     let x = Tensor::arange_start(1, 17, (Kind::Float, device)).view([1, 1, 4, 4]);
     let shifts = Tensor::from_slice(&[1, -1]).view([1, 2]).to_kind(kind).to(device);
     for (keep_border, expected) in [
@@ -34,9 +33,9 @@ fn the_worked_example_holds(
     }
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn the_largest_shifts_give_zeros(#[values(0, 2)] layout: usize, #[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn the_largest_shifts_give_zeros(device: Device, #[values(0, 2)] layout: usize) {
     let x = leaf(&LAYOUTS[layout].1(&random(&[2, 8, 8, 8], 0, Kind::Half, device)));
     let shifts = Tensor::from_slice(&[i64::MAX, 0, 0, i64::MIN, 1 << 32, 0, 0, -8])
         .view([4, 2])
@@ -48,9 +47,9 @@ fn the_largest_shifts_give_zeros(#[values(0, 2)] layout: usize, #[values(CPU, CU
     assert!([y, x.grad(), weight.grad()].iter().flat_map(values).all(|value| value == 0.0));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn bad_arguments_are_named(device: Device) {
     let (ones, plain) = (|shape: &[i64], kind| Tensor::ones(shape, (kind, device)), ShiftOptions::default());
     let (x, weight, shifts) =
         (ones(&[1, 3, 4, 4], Kind::Float), ones(&[2, 3], Kind::Float), ones(&[3, 2], Kind::Int));
@@ -74,9 +73,9 @@ fn bad_arguments_are_named(#[values(CPU, CUDA)] device: Device) {
     assert_close("sum", &shift_conv2d(&x, &weight, None, &shifts, plain).sum(None), &Tensor::from(54.0));
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn chwn_activations_and_an_in_out_weight_are_views(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn chwn_activations_and_an_in_out_weight_are_views(device: Device) {
     let case = cases::shift_conv2d(&[4, 16, 6, 8], 24, 1, [1, 1], Some([1, 1]));
     for kind in [Kind::Float, Kind::Half] {
         let mut inputs = case.tensors(kind, device, 0);
@@ -87,11 +86,12 @@ fn chwn_activations_and_an_in_out_weight_are_views(#[values(CPU, CUDA)] device: 
 }
 
 #[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn the_forward_pass_peaks_without_the_shifted_tensor(
     #[values(0, 2)] layout: usize,
     #[values(1, 2)] stride: i64,
 ) {
-    needs!(alone);
+    let _gpu = own_gpu();
     let inputs = arranged(
         &cases::shift_conv2d(&[16, 64, 32, 32], 16, 1, [1, 1], None).tensors(Kind::BFloat16, CUDA, 0),
         LAYOUTS[layout].1,
@@ -109,9 +109,9 @@ fn the_forward_pass_peaks_without_the_shifted_tensor(
     assert_eq!(stats.peak_allocated, stats.allocated);
 }
 
+#[expand(on_each_device)]
 #[rstest]
-fn channels_last_is_kept_both_ways(#[values(CPU, CUDA)] device: Device) {
-    needs!(device);
+fn channels_last_is_kept_both_ways(device: Device) {
     let case = cases::shift(&[2, 3, 4, 5], 1, None);
     let inputs = arranged(&case.tensors(Kind::Float, device, 0), LAYOUTS[2].1);
     let results = case.check_with("channels-last", &inputs, |index, output| {

@@ -1,0 +1,39 @@
+// What every launcher is told besides its parameters.
+#pragma once
+
+#include <cstdint>
+
+namespace tch_ops {
+
+// Null, or a message from malloc that the receiver frees.
+using Error = char*;
+
+// libtorch's numbers for the types.
+enum class ElementType : int32_t { Half = 5, Float = 6, Double = 7, BFloat16 = 15 };
+
+// The share of a GPU that a stream runs on.
+struct Card {
+  int32_t sms;
+  int32_t shared_bytes_per_sm, shared_bytes_per_block;
+  int32_t has_wgmma;  // whether the code that it runs was built for sm_90a
+};
+
+struct Target {
+  void* stream;
+  void (*observe)(const char* kernel);  // may be null; else it is told of each launch
+  Card card;
+  int32_t device;
+  ElementType element;
+  int32_t is_simulated;  // then there is no GPU to ask or to launch on
+};
+
+// For a launch whose shape was chosen with its tiling.
+struct Grid {
+  int64_t blocks;
+  uint32_t threads[2], shared_bytes;
+};
+
+// Gives `Params` the method `launch` in Rust. A .cu file defines it with TCH_OPS_DEFINE_LAUNCHER.
+#define TCH_OPS_LAUNCHER(name, Params) extern "C" Error tch_ops_launch_##name(const Params*, const Target*)
+
+}  // namespace tch_ops

@@ -1,0 +1,81 @@
+// Batch norm, of data that is [outer][channels][inner].
+#pragma once
+
+#include "abi/index.h"
+#include "abi/launch.h"
+
+namespace tch_ops::norm {
+
+constexpr int kNchwThreads = 512, kColumnThreads = 256, kResidentThreads = 256;
+
+enum class Schedule : int32_t {
+  // A block has one split of one channel.
+  Nchw,
+  // The same, but it keeps its split in shared memory between the sums and the map.
+  Resident,
+  // A thread keeps to a few of the channels * inner columns, and the splits take the rows round robin.
+  Columns,
+  // The same in one cooperative launch.
+  CooperativeColumns,
+};
+
+struct Tiling {
+  int64_t outer, channels, inner;
+  // Pairs of f64 as [split][channel or column]. If resident they are [channel][split], and start as zeros.
+  // Null if one block has a whole channel, or nothing is summed.
+  void* partials;
+  double inverse_count;
+  Schedule schedule;
+  int32_t splits, vector;
+  int32_t sharers;  // of a channel's partial sums, where a launch of its own adds them
+  Grid grid;
+
+  __host__ __device__ bool by_columns() const { return schedule >= Schedule::Columns; }
+  __host__ __device__ int64_t columns() const { return channels * inner; }
+  // The vectors in one split of a channel.
+  __device__ int64_t share(int width) const { return round_up(ceil_div(outer * inner / width, splits), 32); }
+};
+
+// One value per channel, of the data's type or, if wide, of its accumulator's. It may be null.
+struct PerChannel {
+  void* data;
+  int32_t is_wide;
+};
+
+struct Normalisation {
+  PerChannel weight, bias, mean, var;
+  double eps, ceiling;  // the ReLU's, or NaN, which no value reaches
+};
+
+struct ForwardParams {
+  Tiling tiling;
+  Normalisation norm;
+  const void *x, *residual;  // the residual may be null
+  void* output;
+  int32_t training, relu;  // training writes the mean and the variance
+};
+TCH_OPS_LAUNCHER(batch_norm_forward, ForwardParams);
+
+struct BackwardParams {
+  Tiling tiling;
+  Normalisation norm;
+  const void *grad, *x;
+  // With a residual and a ReLU only the output tells where the ReLU passed. Otherwise both are null.
+  const void* output;
+  void* masked_grad;
+  void* x_gradient;  // may be null, as may the next four
+  PerChannel weight_gradient, bias_gradient, mean_gradient, var_gradient;
+  // In training, two values of accumulator type per channel: what the statistics take off the gradient.
+  void* corrections;
+  int32_t relu, sums;
+};
+TCH_OPS_LAUNCHER(batch_norm_backward, BackwardParams);
+
+struct UpdateParams {
+  PerChannel running_mean, running_var, mean, var;
+  int64_t channels;
+  double momentum, unbiasing;
+};
+TCH_OPS_LAUNCHER(batch_norm_update, UpdateParams);
+
+}  // namespace tch_ops::norm

@@ -1,0 +1,57 @@
+// Shifts, and the shift convolution at stride 1 with zero fill. `distances` is [channel][y, x].
+#pragma once
+
+#include "abi/epilogue.h"
+#include "abi/index.h"
+#include "abi/launch.h"
+
+namespace tch_ops::shift {
+
+// Both tensors are dense.
+struct MoveParams {
+  const void* source;
+  void* target;
+  const int64_t* distances;
+  int64_t batch;
+  int32_t channels, height, width, border_y, border_x, is_nhwc, is_adjoint;
+  int32_t tile_rows, tile_columns;  // of the tiled kernel; 0 for the other
+  int32_t vector;
+  Divisor by_channels, by_vectors, by_rows;
+};
+TCH_OPS_LAUNCHER(shift_move, MoveParams);
+
+// Both convolution kernels keep a table of the channels in shared memory.
+constexpr int kMaxChannels = 2048;
+
+// All are dense and aligned, the channels are whole vectors, and a sample has fewer than 2^29 elements.
+struct NchwParams {
+  const void* x;
+  void *y, *weight;  // in wgrad: the output's gradient, and partial sums as [split][filter][channel]
+  const void* bias;
+  const int64_t* distances;
+  Divisor across, down;  // the vectors in a row, and the rows
+  int32_t vectors;       // in one channel of the whole batch
+  int32_t channels, filters;
+  int32_t n_tiles;  // of 8 filters, in a warp
+  int32_t sharers;  // in the forward pass, how many warps with different filters share their loads
+  int32_t splits;   // 0 in the forward pass
+};
+TCH_OPS_LAUNCHER(shift_conv_nchw, NchwParams);
+
+// A tile has patches of this side, this many filters, and in wgrad this many channels.
+constexpr int kPatchSide = 8, kTileFilters = 256, kTileChannels = 128;
+
+// All are dense and aligned, and the channels and filters are whole vectors.
+struct NhwcParams {
+  void* x;
+  void *y, *weight;  // in wgrad: the output's gradient, and partial sums as [split][channel][filter]
+  Epilogue epilogue;
+  const int64_t* distances;
+  int32_t batch, height, width, channels, filters;
+  int32_t splits;  // 0 in the forward pass
+  Divisor across, down, filter_tiles, channel_tiles;
+  int32_t patches, tiles;
+};
+TCH_OPS_LAUNCHER(shift_conv_nhwc, NhwcParams);
+
+}  // namespace tch_ops::shift

@@ -1,0 +1,51 @@
+// The second stage of every sum that several blocks began: adds their partial sums, always in the same order.
+//
+// Tile:   256 / `sharers` neighbouring results.
+// Loads:  The `sharers` threads of a result take its partial sums round robin, and lanes read neighbours.
+// Shared: One total for each thread, which a tree then adds.
+// Bound:  Latency: one round trip to L2 for every four partial sums of a thread.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace tch_ops {
+
+constexpr int kPartialSumThreads = 256;
+
+// A `Result` is made from the `Params` and an index. It has the `count` of its partial sums, which is 0 if it
+// does not exist; `load(i)`, which gives one as a Vector; and `store(total)`.
+template <class Result>
+__global__ __launch_bounds__(kPartialSumThreads) void partial_sums_kernel(const __grid_constant__
+                                                                          typename Result::Params p) {
+  const Result result(p, int64_t(blockIdx.x) * blockDim.x + threadIdx.x);
+  using Sum = decltype(result.load(0));
+  __shared__ Sum totals[kPartialSumThreads];
+  Sum total = {};
+  auto add = [&](const Sum& more) {
+#pragma unroll
+    for (int i = 0; i < std::extent_v<decltype(Sum::values)>; ++i) total[i] += more[i];
+  };
+  await_previous_kernel();
+#pragma unroll 4
+  for (int i = threadIdx.y; i < result.count; i += blockDim.y) add(result.load(i));
+
+  // The upper half of the sharers hands its totals to the lower half, until one is left.
+  Sum* own = totals + threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll 1
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) *own = total;
+    __syncthreads();
+    if (threadIdx.y < half) add(own[half * blockDim.x]);
+  }
+  if (threadIdx.y == 0 && result.count > 0) result.store(total);
+}
+
+// `sharers` is a power of two, up to all threads of a block.
+template <class Result>
+Error launch_partial_sums(const typename Result::Params& p, int64_t results, int sharers,
+                          const Target& target) {
+  const int width = kPartialSumThreads / sharers;
+  return launch<partial_sums_kernel<Result>>(target, ceil_div(results, width), dim3(width, sharers), 0, p);
+}
+
+}  // namespace tch_ops

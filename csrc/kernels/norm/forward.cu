@@ -1,0 +1,130 @@
+// The `Pass` of batch_norm.cuh for the statistics and the normalisation, with its residual and ReLU; and the
+// update of the running statistics, a thread for each channel.
+#include "kernels/norm/batch_norm.cuh"
+
+namespace tch_ops::norm {
+
+namespace {
+
+template <class T>
+struct Forward {
+  using A = Acc<T>;
+  ForwardParams p;
+
+  __device__ const T* x() const { return static_cast<const T*>(p.x); }
+
+  template <class Walk>
+  __device__ __forceinline__ void keep(const Walk& walk) const {
+    walk.template keep<T>(0, p.x);
+  }
+
+  // The sums are of the distances from `origin`, the channel's first value, and of their squares.
+  struct Given {
+    A origin, weight, bias;
+  };
+  using Constants = Line<A>;
+
+  __device__ Given given(int64_t channel) const {
+    return {widen(x()[channel * p.tiling.inner]), get<T>(p.norm.weight, channel, 1),
+            get<T>(p.norm.bias, channel)};
+  }
+
+  // A thread measures from its own first value, so that neither a large mean nor an outlier costs f32 its
+  // digits.
+  template <int N, Schedule schedule>
+  __device__ __forceinline__ void sum(const Walk<N, schedule>& walk, const Given* given,
+                                      double2* totals) const {
+    constexpr int kLanes = Walk<N, schedule>::kLanes;
+    Vector<A, kLanes> start{};
+    if (walk.count > 0)
+      start = widen(
+          load<kLanes>(schedule == Schedule::Resident ? walk.template kept<T>(0, 0) : x() + walk.place));
+    A sums[kLanes] = {}, squares[kLanes] = {};
+    walk.template each<(schedule == Schedule::Resident                        ? 4
+                        : schedule == Schedule::Columns || N * sizeof(T) < 16 ? 8
+                                                                              : 4)>(
+        [&](int64_t place, int index) { return walk.template read<T>(0, p.x, place, index); },
+        [&](int64_t, int, const Vector<T, N>& vector) {
+          const auto values = widen(vector);
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            const A distance = values[i] - start[i % kLanes];
+            sums[i % kLanes] += distance, squares[i % kLanes] += distance * distance;
+          }
+        });
+    const double count = max(walk.count, 0) * (N / kLanes);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const double offset = double(start[i]) - given[i].origin;
+      totals[i] = {sums[i] + count * offset, squares[i] + offset * (2 * double(sums[i]) + count * offset)};
+    }
+  }
+
+  __device__ Constants finish(int64_t channel, const Given& given, double2 total, bool writes) const {
+    const double distance = total.x * p.tiling.inverse_count;
+    const A mean = given.origin + distance,
+            var = relu(total.y * p.tiling.inverse_count - distance * distance);
+    if (writes) set<T>(p.norm.mean, channel, mean), set<T>(p.norm.var, channel, var);
+    return {mean, given.weight * inverse_deviation_of(p.norm, var), given.bias};
+  }
+
+  __device__ Constants finished(int64_t channel) const { return line_of<T>(p.norm, channel); }
+
+  template <int N, Schedule schedule>
+  __device__ __forceinline__ void map(const Walk<N, schedule>& walk, const Constants* lines) const {
+    constexpr int kLanes = Walk<N, schedule>::kLanes,
+                  kAhead = schedule == Schedule::Columns || N * sizeof(T) < 16 ? 8 : 4;
+    const A ceiling = p.norm.ceiling;
+    auto run = [&](auto adds) {
+      walk.template each<(schedule == Schedule::Resident ? 4
+                          : adds()                       ? kAhead / 2
+                                                         : kAhead)>(
+          [&](int64_t place, int index) {
+            Vector<Vector<T, N>, 2> vectors{walk.template read<T>(0, p.x, place, index)};
+            if (adds) vectors[1] = load<N>(static_cast<const T*>(p.residual) + place);
+            return vectors;
+          },
+          [&](int64_t place, int, const Vector<Vector<T, N>, 2>& vectors) {
+            auto values = widen(vectors[0]), residual = widen(vectors[1]);
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+              values[i] = lines[i % kLanes](values[i]);
+              if (adds) values[i] += residual[i];
+            }
+            if (p.relu) {
+#pragma unroll
+              for (int i = 0; i < N; ++i) values[i] = values[i] > ceiling ? ceiling : relu(values[i]);
+            }
+            store(static_cast<T*>(p.output) + place, narrow<T>(values));
+          });
+    };
+    p.residual ? run(std::true_type()) : run(std::false_type());
+  }
+};
+
+template <class T>
+Error launch_forward(const ForwardParams& p, const Target& target) {
+  return launch_pass<T>(Forward<T>{p}, p.training, true, target);
+}
+
+template <class T>
+__global__ void update_kernel(const __grid_constant__ UpdateParams p) {
+  await_previous_kernel();
+  const int64_t c = thread_index();
+  if (c >= p.channels) return;
+  set<T>(p.running_mean, c, (1 - p.momentum) * get<T>(p.running_mean, c) + p.momentum * get<T>(p.mean, c));
+  set<T>(p.running_var, c,
+         (1 - p.momentum) * get<T>(p.running_var, c) + p.momentum * p.unbiasing * get<T>(p.var, c));
+}
+
+template <class T>
+Error launch_update(const UpdateParams& p, const Target& target) {
+  return launch<update_kernel<T>>(target, ceil_div(p.channels, 128), 128, 0, p);
+}
+
+}  // namespace
+
+TCH_OPS_DEFINE_LAUNCHER(batch_norm_forward, ForwardParams, launch_forward)
+TCH_OPS_DEFINE_LAUNCHER(batch_norm_update, UpdateParams, launch_update)
+
+}  // namespace tch_ops::norm

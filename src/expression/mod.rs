@@ -1,0 +1,8 @@
+//! The language of `map`: its parser, its graphs and their derivatives.
+
+mod graph;
+mod parser;
+mod program;
+
+pub use graph::Op;
+pub use program::{Form, Program, Recipe, Reduction};

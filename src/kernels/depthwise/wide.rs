@@ -1,0 +1,135 @@
+//! The configs for any kernel size at stride 1: `toeplitz.cu` and `sliding.cu` in `csrc/kernels/depthwise`.
+
+use super::problem::{DepthwiseProblem, SOURCE, TARGET};
+use super::{DepthwiseConfig, Kernel};
+use crate::kernels::choice::Configs;
+use crate::kernels::conv::Pass;
+use crate::kernels::sizes::{bytes_of, ceil_div, even_piece, round_up, small};
+use crate::sys::abi::depthwise::{
+    CHUNK_ROWS, CHUNK_WINDOW, Grid, RUN, SLIDING_THREADS, SlidingTiling, Stage, TOEPLITZ_WARPS,
+    TOEPLITZ_WGRAD_WARPS, ToeplitzTiling,
+};
+
+/// It fits every card, and leaves room for two blocks on an SM of Hopper.
+const MOST_SHARED: i64 = 96 << 10;
+
+pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, reason: &'static str) {
+    let is_half = bytes_of(problem.kind) == 2;
+    let kernel = if is_half { "depthwise toeplitz" } else { "depthwise sliding" };
+    let needs = [
+        (problem.axes.iter().all(|axis| axis.stride == 1), "stride 1"),
+        (problem.axes.iter().all(|axis| axis.kernel <= 256), "a kernel of at most 256x256"),
+    ];
+    if list.admits(kernel, needs) {
+        let config = if is_half { toeplitz(problem) } else { sliding(problem) };
+        list.admits(kernel, [(config.is_some(), "a window that fits shared memory")]);
+        list.offer(config, reason);
+    }
+}
+
+fn toeplitz(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
+    let ([height, width], [kh, kw]) = (problem.sides(TARGET), problem.kernel());
+    let side = if height.min(width) <= 16 { 16 } else { 32 };
+    // Eight more columns keep the rows of a matrix on different banks.
+    let stage = |rows, columns, image| {
+        Stage::new([rows, columns], columns + 8, rows * (columns + 8), problem.row_vector(image, 0))
+    };
+    let [tiles_down, tiles_across] = small([ceil_div(height, side), ceil_div(width, side)]);
+    let mut t =
+        ToeplitzTiling { side: side as i32, planes: 1, tiles_down, tiles_across, ..Default::default() };
+    let shared = if problem.pass == Pass::Wgrad {
+        let slack = (-problem.padding(problem.axes[1])).rem_euclid(8);
+        let chunk_width = if kw + slack <= 32 { kw } else { 24 };
+        [t.slack, t.chunk_width, t.chunks_down, t.chunks_across] =
+            small([slack, chunk_width, ceil_div(kh, CHUNK_ROWS), ceil_div(kw, chunk_width)]);
+        t.grads = stage(side, side, TARGET);
+        t.window = stage(side + kh.min(CHUNK_ROWS) - 1, side + round_up(chunk_width + slack - 1, 16), SOURCE);
+        let plane_bytes = 2 * i64::from(t.grads.plane_pitch + t.window.plane_pitch);
+        t.planes = even_piece(problem.batch, MOST_SHARED / plane_bytes) as i32;
+        (i64::from(t.planes) * plane_bytes).max(TOEPLITZ_WGRAD_WARPS * 16 * CHUNK_WINDOW * 4)
+    } else {
+        t.window =
+            stage(side + kh - 1, round_up(problem.sides(SOURCE)[1].min(side + kw - 1 + 15), 16), SOURCE);
+        t.result_vector = problem.row_vector(TARGET, 0) as i32;
+        TOEPLITZ_WARPS * 2 * i64::from(t.window.plane_pitch) + kh * (kw + 2) * 4
+    };
+    let tasks = ceil_div(problem.batch, t.planes.into()) * i64::from(tiles_down) * i64::from(tiles_across);
+    t.tasks = i32::try_from(tasks).ok().filter(|_| shared <= MOST_SHARED)? as u32;
+
+    let (groups, warps, splits) = if problem.pass == Pass::Wgrad {
+        let groups = problem.groups * i64::from(t.chunks_down * t.chunks_across);
+        (groups, TOEPLITZ_WGRAD_WARPS, problem.splits(tasks, groups, 2, 4))
+    } else {
+        (
+            problem.groups,
+            TOEPLITZ_WARPS,
+            problem.splits(ceil_div(tasks, TOEPLITZ_WARPS), problem.groups, 5, 6),
+        )
+    };
+    Some(DepthwiseConfig {
+        kernel: Kernel::Toeplitz(t),
+        grid: Grid::new(groups * splits, [32 * warps, 1], shared),
+        splits,
+    })
+}
+
+fn sliding(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
+    const TILE: i64 = 32;
+    let (sides, [kh, kw], is_wgrad) = (problem.sides(TARGET), problem.kernel(), problem.pass == Pass::Wgrad);
+    let [height, width] = sides.map(|side| round_up(even_piece(side, TILE), RUN));
+    let (tiles_down, tiles_across) = (ceil_div(sides[0], height), ceil_div(sides[1], width));
+    let kernel_width = round_up(kw, RUN);
+    let (rows, columns) = (height + kh - 1, width + kernel_width);
+    // An odd number of vectors keeps eight rows on different banks.
+    let window_size = rows * (columns + 4);
+    let window = Stage::new(
+        [rows, columns],
+        columns + 4,
+        window_size,
+        problem.row_vector(SOURCE, problem.padding(problem.axes[1])),
+    );
+    let factors = if is_wgrad {
+        Stage::new([height, width], width, height * width, problem.row_vector(TARGET, 0))
+    } else {
+        Stage::new([0; 2], kernel_width, kh * kernel_width, 0)
+    };
+    let (runs, row_groups) =
+        if is_wgrad { (kernel_width / RUN, ceil_div(kh, 8)) } else { (width / RUN, height / 8) };
+    let sharers = 8 * runs * row_groups;
+    let slices = (if is_wgrad { 256 } else { 128 } / sharers).max(1);
+    let planes = even_piece(problem.batch, if is_wgrad { TILE * TILE / (height * width) } else { slices });
+    let planes = (MOST_SHARED / 8 / window_size).clamp(1, planes);
+
+    let tasks = ceil_div(problem.batch, planes) * tiles_across * tiles_down;
+    let threads = round_up(sharers * if is_wgrad { slices } else { planes }, 32);
+    let factor_size = i64::from(factors.plane_pitch) * if is_wgrad { planes } else { 1 };
+    let shared = 4 * (planes * window_size + factor_size).max(RUN * threads);
+    if threads > SLIDING_THREADS || shared > MOST_SHARED || tasks * problem.groups > i32::MAX.into() {
+        return None;
+    }
+    let splits = if is_wgrad {
+        problem.splits(tasks, problem.groups, 2 * SLIDING_THREADS / threads, 4)
+    } else {
+        tasks
+    };
+    let [height, width, planes, tiles_across, tiles_down, runs, row_groups, slices] =
+        small([height, width, planes, tiles_across, tiles_down, runs, row_groups, slices]);
+    let tiling = SlidingTiling {
+        window,
+        factors,
+        height,
+        width,
+        planes,
+        tiles_across,
+        tiles_down,
+        runs,
+        row_groups,
+        slices,
+        tasks: tasks as u32,
+    };
+    Some(DepthwiseConfig {
+        kernel: Kernel::Sliding(tiling),
+        grid: Grid::new(problem.groups * splits, [threads, 1], shared),
+        splits,
+    })
+}

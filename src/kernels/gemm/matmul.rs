@@ -1,0 +1,51 @@
+//! Batches of strided matrices as one GEMM.
+
+use tch::Tensor;
+
+use super::{Digit, GemmData, GemmProblem, Index, Operand, Output};
+use crate::Result;
+use crate::kernels::Machine;
+use crate::tensor::broadcast::{broadcast_strides, merged_axes};
+
+/// The batch axes of `a`, `b` and `y`, fastest first, merged where all three allow it.
+fn batch_axes(tensors: &[Tensor; 3]) -> Vec<(i64, [i64; 3])> {
+    let (sizes, rank) = (tensors[2].size(), tensors[2].dim());
+    let strides = tensors.each_ref().map(|tensor| broadcast_strides(tensor, rank));
+    let axes = merged_axes(&sizes[..rank - 2], &vec![false; rank], &strides, 2);
+    axes.iter().map(|axis| (axis.size, [0, 1, 2].map(|i| axis.strides[i]))).collect()
+}
+
+/// The last two axes.
+fn digits(matrix: &Tensor) -> [Digit; 2] {
+    let (sizes, strides) = (matrix.size(), matrix.stride());
+    [2, 1].map(|back| Digit::new(sizes[sizes.len() - back], strides[sizes.len() - back]))
+}
+
+/// `y = a * b` for `[a, b, y]`: matrices, none of them empty, whose batches broadcast to that of `y`.
+pub fn matmul(mut tensors: [Tensor; 3]) -> Result<()> {
+    let mut axes = batch_axes(&tensors);
+    if axes.len() > 2 {
+        let batch = &tensors[2].size()[..tensors[2].dim() - 2];
+        for operand in &mut tensors[..2] {
+            *operand = operand
+                .f_expand([batch, &digits(operand).map(|digit| digit.size)].concat(), false)?
+                .f_contiguous()?;
+        }
+        axes = batch_axes(&tensors);
+    }
+    let index = |digit: Digit| Index([digit, Digit::ONE, Digit::ONE]);
+    let [[mut a_m, a_k], [b_k, b_n], [mut m, n]] = tensors.each_ref().map(|matrix| digits(matrix).map(index));
+    // A batch that shares `b`, as in a linear layer, is only more of M.
+    if let [(size, [a, 0, y])] = axes[..] {
+        (a_m.0[1], m.0[1]) = (Digit::new(size, a), Digit::new(size, y));
+        axes.clear();
+    }
+    axes.resize(2, (1, [0; 3]));
+    let batch = |i: usize| [axes[0].1[i], axes[1].1[i]];
+    let (machine, target) = Machine::of(&tensors[2], |tf32| tf32.matmul)?;
+    let a = Operand { mn: a_m, k: a_k, batch: batch(0), image: None };
+    let b = Operand { mn: b_n, k: b_k, batch: batch(1), image: None };
+    let problem = GemmProblem::new(machine, a, b, Output { m, n, batch: batch(2) }, [axes[0].0, axes[1].0]);
+    // SAFETY: the sizes and strides are the tensors' own.
+    unsafe { problem.run(GemmData::new(tensors.each_ref(), &target)) }
+}

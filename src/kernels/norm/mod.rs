@@ -1,0 +1,197 @@
+//! Batch norm.
+
+mod config;
+
+use std::ffi::c_void;
+
+use config::NormProblem;
+use tch::{Kind, Tensor};
+
+use super::choice::choose;
+use super::copy::arranged;
+use super::sizes::Alignment;
+use super::target::{Target, address, scratch};
+use crate::Result;
+use crate::sys::abi::norm::{
+    BackwardParams, ForwardParams, Normalisation, PerChannel, Schedule, Tiling, UpdateParams,
+};
+use crate::tensor::check::accumulator;
+use crate::tensor::layout::Layout;
+
+/// What the two devices' paths need besides tensors. In `layout`, the data is `[outer][channels][inner]`.
+pub struct Settings {
+    pub layout: Layout,
+    pub sizes: [i64; 3],
+    pub eps: f64,
+    pub relu: bool,
+    /// Where the ReLU levels off. If it never does, NaN, which no value reaches.
+    pub ceiling: f64,
+}
+
+/// The tensors of a forward pass. In training, the statistics are written.
+pub struct Forward<'a> {
+    pub x: &'a Tensor,
+    /// The weight, the bias, the mean and the variance.
+    pub per_channel: [Option<&'a Tensor>; 4],
+    pub residual: Option<&'a Tensor>,
+    pub output: &'a Tensor,
+    pub training: bool,
+}
+
+/// The tensors of a backward pass.
+pub struct Reverse<'a> {
+    pub grad: &'a Tensor,
+    pub x: &'a Tensor,
+    pub per_channel: [Option<&'a Tensor>; 4],
+    pub output: Option<&'a Tensor>,
+    pub training: bool,
+    pub x_gradient: Option<Tensor>,
+    /// The gradient before the ReLU, which is the residual's.
+    pub masked_grad: Option<Tensor>,
+    pub per_channel_gradients: [Option<Tensor>; 4],
+}
+
+impl PerChannel {
+    fn of(tensor: Option<&Tensor>) -> Self {
+        let is_wide = tensor.map(Tensor::kind).is_some_and(|kind| kind == accumulator(kind));
+        Self { data: address(tensor), is_wide: is_wide.into() }
+    }
+}
+
+/// The parameters that both passes have, and the tensors that own their memory.
+struct Shared {
+    tiling: Tiling,
+    norm: Normalisation,
+    /// Room for the pairs of f64 that the pass asked for.
+    spare: *mut c_void,
+    _owners: [Option<Tensor>; 5],
+}
+
+impl Shared {
+    fn new(
+        problem: &NormProblem,
+        settings: &Settings,
+        x: &Tensor,
+        per_channel: [Option<&Tensor>; 4],
+        spare: i64,
+    ) -> Result<Self> {
+        let (config, mut owners) = (choose(problem)?, [const { None }; 5]);
+        for (owner, tensor) in owners.iter_mut().zip(per_channel) {
+            *owner = tensor.filter(|tensor| !tensor.is_contiguous()).map(Tensor::f_contiguous).transpose()?;
+        }
+        let [weight, bias, mean, var] =
+            std::array::from_fn(|i| PerChannel::of(owners[i].as_ref().or(per_channel[i])));
+        let norm = Normalisation { weight, bias, mean, var, eps: settings.eps, ceiling: settings.ceiling };
+        // One allocation serves both, since the host bounds small layers.
+        let (mut tiling, pairs) = (config.tiling, spare + config.partials);
+        owners[4] = (pairs > 0).then(|| scratch(x, &[pairs, 2], Kind::Double)).transpose()?;
+        let start = address(owners[4].as_ref());
+        if let Some(scratch) = owners[4].as_mut().filter(|_| config.partials > 0) {
+            tiling.partials = start.wrapping_byte_add(16 * spare as usize);
+            if tiling.schedule == Schedule::Resident {
+                let _ = scratch.f_zero_()?;
+            }
+        }
+        Ok(Self {
+            tiling,
+            norm,
+            spare: if spare > 0 { start } else { std::ptr::null_mut() },
+            _owners: owners,
+        })
+    }
+}
+
+pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
+    let (x, target) = (arranged(settings.layout, pass.x)?, Target::of(pass.x)?);
+    let residual = pass.residual.map(|residual| arranged(settings.layout, residual)).transpose()?;
+    let addresses @ [x_data, residual, output] =
+        [Some(&x), residual.as_ref(), Some(pass.output)].map(address);
+    let problem = NormProblem {
+        card: target.card,
+        kind: x.f_kind()?,
+        sizes: settings.sizes,
+        alignment: Alignment::of(addresses),
+        is_backward: false,
+        sums: pass.training,
+        maps: true,
+    };
+    let shared = Shared::new(&problem, settings, &x, pass.per_channel, 0)?;
+    let (training, relu) = (pass.training.into(), settings.relu.into());
+    // SAFETY: all tensors of the data's shape are dense in the layout, and `shared` owns the others.
+    unsafe {
+        ForwardParams {
+            tiling: shared.tiling,
+            norm: shared.norm,
+            x: x_data,
+            residual,
+            output,
+            training,
+            relu,
+        }
+        .launch(&target)
+    }
+}
+
+pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
+    let (x, grad, target) =
+        (arranged(settings.layout, pass.x)?, arranged(settings.layout, pass.grad)?, Target::of(pass.x)?);
+    let stored = pass.output.map(|output| arranged(settings.layout, output)).transpose()?;
+    // If nobody wants it, it waits where the input's gradient will replace it.
+    let masked = stored.as_ref().and(pass.masked_grad.as_ref().or(pass.x_gradient.as_ref()));
+    let addresses @ [x_data, grad, output, masked_grad, x_gradient] =
+        [Some(&x), Some(&grad), stored.as_ref(), masked, pass.x_gradient.as_ref()].map(address);
+    let problem = NormProblem {
+        card: target.card,
+        kind: x.f_kind()?,
+        sizes: settings.sizes,
+        alignment: Alignment::of(addresses),
+        is_backward: true,
+        sums: pass.training || stored.is_some() || pass.per_channel_gradients.iter().any(Option::is_some),
+        maps: pass.x_gradient.is_some(),
+    };
+    let shared = Shared::new(
+        &problem,
+        settings,
+        &x,
+        pass.per_channel,
+        if pass.training { settings.sizes[1] } else { 0 },
+    )?;
+    let [weight_gradient, bias_gradient, mean_gradient, var_gradient] =
+        pass.per_channel_gradients.each_ref().map(|gradient| PerChannel::of(gradient.as_ref()));
+    let params = BackwardParams {
+        tiling: shared.tiling,
+        norm: shared.norm,
+        grad,
+        x: x_data,
+        output,
+        masked_grad,
+        x_gradient,
+        weight_gradient,
+        bias_gradient,
+        mean_gradient,
+        var_gradient,
+        corrections: shared.spare,
+        relu: settings.relu.into(),
+        sums: problem.sums.into(),
+    };
+    // SAFETY: all tensors of the data's shape are dense in the layout, and `shared` owns the others.
+    unsafe { params.launch(&target) }
+}
+
+/// The running statistics are contiguous. `x` gives the type that they may have besides its accumulator's.
+pub fn update(
+    running: [&Tensor; 2],
+    batch: [&Tensor; 2],
+    x: &Tensor,
+    momentum: f64,
+    unbiasing: f64,
+) -> Result<()> {
+    let (batch, channels) = ([batch[0].f_contiguous()?, batch[1].f_contiguous()?], batch[0].numel() as i64);
+    let [running_mean, running_var, mean, var] =
+        [running[0], running[1], &batch[0], &batch[1]].map(|tensor| PerChannel::of(Some(tensor)));
+    // SAFETY: all four are contiguous, and their lengths and types were checked.
+    unsafe {
+        UpdateParams { running_mean, running_var, mean, var, channels, momentum, unbiasing }
+            .launch(&Target::of(x)?)
+    }
+}

@@ -1,0 +1,236 @@
+//! The shift convolution: `conv_nchw.cu` and `conv_nhwc.cu` of `csrc/kernels/shift` where they apply, and otherwise a
+//! GEMM that gathers single elements.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use tch::Tensor;
+
+use crate::Result;
+use crate::kernels::Machine;
+use crate::kernels::choice::{Configs, Problem, choose};
+use crate::kernels::conv::{Conv, Geometry, Pass, Shifts};
+use crate::kernels::copy::arranged;
+use crate::kernels::gemm::{Index, Output, SplitK};
+use crate::kernels::sizes::{Alignment, TUNED_SMS, ceil_div, small};
+use crate::kernels::target::{Target, address};
+use crate::sys::abi::shift::{
+    Divisor, Epilogue, MAX_CHANNELS, NchwParams, NhwcParams, PATCH_SIDE, TILE_CHANNELS, TILE_FILTERS,
+};
+use crate::tensor::layout::Layout;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct ShiftConvProblem {
+    machine: Machine,
+    geometry: Geometry,
+    /// Forward or wgrad. Dgrad is a plain convolution's, shifted back.
+    pass: Pass,
+    has_border: bool,
+    /// Of all three tensors.
+    alignment: Alignment,
+}
+
+impl fmt::Display for ShiftConvProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "shift-conv {}: {}, {}", self.pass, self.machine, self.geometry)
+    }
+}
+
+/// The parameters have no addresses.
+enum ShiftConvConfig {
+    Nchw(NchwParams),
+    Nhwc(NhwcParams),
+    Gather,
+}
+
+impl fmt::Display for ShiftConvConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nchw(params) => write!(f, "shift-conv mma filters={}", 8 * params.n_tiles),
+            Self::Nhwc(_) => f.write_str("shift-conv wgmma"),
+            Self::Gather => f.write_str("shift-conv gather"),
+        }
+    }
+}
+
+impl Problem for ShiftConvProblem {
+    type Config = ShiftConvConfig;
+
+    fn configs(&self, list: &mut Configs<ShiftConvConfig>) {
+        let (Geometry { filters, axes, layout, .. }, vector) = (self.geometry, self.machine.vector());
+        let [batch, channels, height, width] = self.geometry.input_sizes();
+        let widest = channels.max(filters);
+        let needs = [
+            (self.machine.has_tensor_cores(), "halves or TF32"),
+            (!self.has_border && axes.iter().all(|axis| axis.stride == 1), "zero fill and stride 1"),
+            (
+                channels % vector == 0 && self.alignment == Alignment::FULL,
+                "aligned tensors, and channels of whole 16 bytes",
+            ),
+            (widest <= MAX_CHANNELS, "at most 2,048 channels and filters"),
+            (height * width < (1 << 29) / widest && batch * height * width < 1 << 27, "fewer pixels"),
+        ];
+        if list.admits("shift-conv mma, wgmma", needs) {
+            if layout == Layout::ChannelsLast {
+                let needs = [
+                    (self.machine.has_wgmma && vector == 8, "Hopper and halves"),
+                    (filters % 8 == 0, "filters in eights"),
+                ];
+                if list.admits("shift-conv wgmma", needs) {
+                    list.offer([self.nhwc()], "TMA brings patches with their halo, from which lanes pick");
+                }
+            } else if list.admits("shift-conv mma", [(width % vector == 0, "rows of whole 16 bytes")]) {
+                let n_tiles = if filters <= 16 { [2, 8] } else { [8, 2] };
+                list.offer(
+                    n_tiles.map(|n_tiles| self.nchw(n_tiles)),
+                    "it makes each shifted vector from two aligned ones",
+                );
+            }
+        }
+        list.offer([ShiftConvConfig::Gather], "it takes any geometry");
+    }
+}
+
+impl ShiftConvProblem {
+    /// Wgrad fills the card once, with at least 256 pixels in each split. `resident` tiles fit an SM.
+    fn splits(&self, tile: [i64; 2], resident: i64) -> i64 {
+        let [batch, channels, height, width] = self.geometry.input_sizes();
+        let tiles = ceil_div(channels, tile[0]) * ceil_div(self.geometry.filters, tile[1]);
+        if self.pass == Pass::Wgrad {
+            (TUNED_SMS * resident / tiles).min(batch * height * width / 256).max(1)
+        } else {
+            0
+        }
+    }
+
+    fn nchw(&self, n_tiles: i64) -> ShiftConvConfig {
+        let ([batch, channels, height, width], filters) =
+            (self.geometry.input_sizes(), self.geometry.filters);
+        let (across, filter_tiles) = (width / self.machine.vector(), ceil_div(filters, 8 * n_tiles));
+        let splits = self.splits([32, 8 * n_tiles], if n_tiles == 2 { 12 } else { 8 });
+        let sharers = if filter_tiles > 2 { 4 } else { filter_tiles };
+        let [vectors, channels, filters, n_tiles, sharers, splits] =
+            small([batch * height * across, channels, filters, n_tiles, sharers, splits]);
+        let [across, down] = [across, height].map(Divisor::new);
+        ShiftConvConfig::Nchw(NchwParams {
+            across,
+            down,
+            vectors,
+            channels,
+            filters,
+            n_tiles,
+            sharers,
+            splits,
+            ..Default::default()
+        })
+    }
+
+    fn nhwc(&self) -> ShiftConvConfig {
+        let ([batch, channels, height, width], filters) =
+            (self.geometry.input_sizes(), self.geometry.filters);
+        let counts @ [across, down, filter_tiles, channel_tiles] = [
+            ceil_div(width, PATCH_SIDE),
+            ceil_div(height, PATCH_SIDE),
+            ceil_div(filters, TILE_FILTERS),
+            ceil_div(channels, TILE_CHANNELS),
+        ];
+        let (patches, splits) = (batch * across * down, self.splits([TILE_CHANNELS, TILE_FILTERS], 1));
+        let tiles = filter_tiles * if splits > 0 { channel_tiles * splits } else { ceil_div(patches, 2) };
+        let [batch, height, width, channels, filters, splits, patches, tiles] =
+            small([batch, height, width, channels, filters, splits, patches, tiles]);
+        let [across, down, filter_tiles, channel_tiles] = counts.map(Divisor::new);
+        ShiftConvConfig::Nhwc(NhwcParams {
+            batch,
+            height,
+            width,
+            channels,
+            filters,
+            splits,
+            across,
+            down,
+            filter_tiles,
+            channel_tiles,
+            patches,
+            tiles,
+            ..Default::default()
+        })
+    }
+}
+
+impl ShiftConvConfig {
+    /// # Safety
+    /// The three are dense with the problem's sizes. In wgrad, the last is the partial sums of every split.
+    unsafe fn launch(
+        &self,
+        [x, y, weight]: [*mut c_void; 3],
+        bias: Option<&Tensor>,
+        shifts: Shifts,
+        target: &Target,
+    ) -> Result<()> {
+        let (bias, distances) = (address(bias).cast_const(), shifts.distances.data_ptr().cast());
+        let epilogue = Epilogue { bias, bias_n: 1, ..Default::default() };
+        // SAFETY: the caller vouches for the tensors, and the config for the rest.
+        unsafe {
+            match *self {
+                Self::Nchw(params) => NchwParams { x, y, weight, bias, distances, ..params }.launch(target),
+                Self::Nhwc(params) => {
+                    NhwcParams { x, y, weight, epilogue, distances, ..params }.launch(target)
+                }
+                Self::Gather => unreachable!("the GEMM has its own launcher"),
+            }
+        }
+    }
+}
+
+fn problem(
+    conv: &Conv,
+    geometry: Geometry,
+    pass: Pass,
+    shifts: Shifts,
+    tensors: [&Tensor; 3],
+) -> ShiftConvProblem {
+    let (has_border, alignment) = (shifts.border != [0; 2], Alignment::of(tensors.map(Tensor::data_ptr)));
+    ShiftConvProblem { machine: conv.machine, geometry, pass, has_border, alignment }
+}
+
+/// The weight is `[filters, channels, 1, 1]`, and `y` is dense in the geometry's layout.
+pub fn forward(
+    geometry: Geometry,
+    shifts: Shifts,
+    [x, weight, y]: [&Tensor; 3],
+    bias: Option<&Tensor>,
+) -> Result<()> {
+    let (conv, x, weight) =
+        (Conv::new(geometry, x, Some(shifts))?, arranged(geometry.layout, x)?, weight.f_contiguous()?);
+    let config = choose(&problem(&conv, geometry, Pass::Forward, shifts, [&x, y, &weight]))?;
+    if matches!(*config, ShiftConvConfig::Gather) {
+        return conv.forward(&x, &weight, bias, false, y);
+    }
+    let bias = bias.map(Tensor::f_contiguous).transpose()?;
+    // SAFETY: all are dense, with the geometry's sizes.
+    unsafe { config.launch([&x, y, &weight].map(Tensor::data_ptr), bias.as_ref(), shifts, &conv.target) }
+}
+
+/// `gradient` is contiguous `[filters, channels, 1, 1]`.
+pub fn wgrad(geometry: Geometry, shifts: Shifts, [x, grad, gradient]: [&Tensor; 3]) -> Result<()> {
+    let (conv, x, grad) = (
+        Conv::new(geometry, x, Some(shifts))?,
+        arranged(geometry.layout, x)?,
+        arranged(geometry.layout, grad)?,
+    );
+    let config = choose(&problem(&conv, geometry, Pass::Wgrad, shifts, [&x, &grad, gradient]))?;
+    let (filters, channels) =
+        (Index::plain(geometry.filters, geometry.channels), Index::plain(geometry.channels, 1));
+    let (m, n, splits) = match *config {
+        ShiftConvConfig::Nchw(params) => (filters, channels, params.splits),
+        ShiftConvConfig::Nhwc(params) => (channels, filters, params.splits),
+        ShiftConvConfig::Gather => return conv.backward([&grad, &x, gradient], None, Some(gradient)),
+    };
+    let split_k = SplitK::new(splits.into(), [1; 2], Output { m, n, batch: [0; 2] }, conv.machine.kind);
+    // SAFETY: all are dense, with the geometry's sizes, and the partial sums are allocated for this config.
+    unsafe {
+        split_k.run(&x, gradient.data_ptr(), Default::default(), &conv.target, |partials| {
+            config.launch([x.data_ptr(), grad.data_ptr(), partials], None, shifts, &conv.target)
+        })
+    }
+}

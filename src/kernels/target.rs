@@ -1,0 +1,65 @@
+//! Where a launch goes, and the memory that it is given.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::LazyLock;
+
+use tch::{Kind, Tensor};
+
+use super::inspection;
+use crate::Result;
+use crate::cuda::Stream;
+use crate::dispatch::{Dims, empty};
+use crate::error::require;
+use crate::sys::abi::launch::ElementType;
+pub use crate::sys::abi::launch::Target;
+use crate::sys::ffi;
+
+impl Target {
+    /// The current stream of the tensor's device, and the tensor's type.
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        Self::with_kind(tensor, tensor.f_kind()?)
+    }
+
+    pub fn with_kind(tensor: &Tensor, kind: Kind) -> Result<Self> {
+        static IS_PORTABLE: LazyLock<bool> = LazyLock::new(|| {
+            std::env::var_os("TCH_OPS_PORTABLE").is_some_and(|value| !value.is_empty() && value != "0")
+        });
+        let element = match kind {
+            Kind::Half => ElementType::Half,
+            Kind::BFloat16 => ElementType::BFloat16,
+            Kind::Double => ElementType::Double,
+            _ => ElementType::Float,
+        };
+        let mut target = Self { element, ..Self::default() };
+        if inspection::is_active() {
+            target.observe = Some(inspection::observe_launch);
+            if let Some((card, _)) = inspection::simulated() {
+                require!(
+                    !tensor.device().is_cuda(),
+                    "x",
+                    "the CPU or Meta while a card is simulated",
+                    "a GPU"
+                );
+                return Ok(Self { card, is_simulated: 1, ..target });
+            }
+        }
+        let stream = Stream::current(tensor.device())?;
+        (target.stream, target.device) = (stream.raw()?, stream.0.device);
+        // SAFETY: the stream is libtorch's, and its device is the current one while an operator runs.
+        unsafe { ffi::tch_ops_describe_card(&mut target) }.check()?;
+        target.card.has_wgmma &= i32::from(!*IS_PORTABLE);
+        Ok(target)
+    }
+}
+
+/// Null only for `None`, though a simulation's Meta tensors have no memory.
+pub fn address(tensor: Option<&Tensor>) -> *mut c_void {
+    let present = |data: *mut c_void| if data.is_null() { ptr::without_provenance_mut(256) } else { data };
+    tensor.map(Tensor::data_ptr).map_or(ptr::null_mut(), present)
+}
+
+/// An uninitialised, contiguous tensor on the device of `like`.
+pub fn scratch(like: &Tensor, sizes: &[i64], kind: Kind) -> Result<Tensor> {
+    empty(like, &sizes.iter().map(|&size| size.into()).collect::<Dims>(), kind)
+}

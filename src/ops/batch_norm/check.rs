@@ -1,0 +1,77 @@
+//! The check of the batch norm operators, for every device.
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::dispatch::{Args, Dim, Dims};
+use crate::error::require;
+use crate::kernels::norm::Settings;
+use crate::tensor::check;
+use crate::tensor::layout::Layout;
+
+pub struct BatchNormCall {
+    pub kind: Kind,
+    shape: Dims,
+    axis: usize,
+    layout: Layout,
+}
+
+impl BatchNormCall {
+    /// Each tensor has the shape of x or one value per channel, as its name says.
+    pub fn of(args: &Args) -> Result<Self> {
+        let (x, axis) = (args.tensor("x")?, args.int("channel_dim")?);
+        let (kind, shape) = check::floating_shape("x", x, 2.., "[N, C, …]")?;
+        let rank = shape.len() as i64;
+        require!((-rank..rank).contains(&axis), "channel_dim", "one of the {rank} axes of `x`", axis);
+        let call = Self { kind, shape, axis: axis.rem_euclid(rank) as usize, layout: Layout::of(x)? };
+        let wide = check::accumulator(kind);
+        for (name, tensor) in args.named_tensors() {
+            match name {
+                "x" => {}
+                "residual" | "grad" | "output" => check::has_kind_and_shape(name, tensor, kind, &call.shape)?,
+                _ => {
+                    let expected = if tensor.f_kind()? == wide { wide } else { kind };
+                    check::has_kind_and_shape(name, tensor, expected, &[call.channels()])?;
+                }
+            }
+        }
+        Ok(call)
+    }
+
+    pub fn check_eps(&self, args: &Args) -> Result<()> {
+        let eps = args.float("eps")?;
+        require!(eps >= 0.0, "eps", "0 or more", eps);
+        Ok(())
+    }
+
+    pub fn check_count(&self) -> Result<()> {
+        // The batch comes last, so that a symbolic one is compared only when it decides.
+        for (axis, size) in self.shape.iter().enumerate().rev() {
+            if axis != self.axis && !size.equals(1)? {
+                return Ok(());
+            }
+        }
+        Err(crate::Error::argument(
+            "x",
+            "more than one value per channel",
+            format_args!("the shape {:?}", self.shape),
+        ))
+    }
+
+    pub fn channels(&self) -> Dim {
+        self.shape[self.axis].clone()
+    }
+
+    pub fn empty_like_x(&self, like: &Tensor) -> Result<Tensor> {
+        self.layout.empty(like, &self.shape, self.kind)
+    }
+}
+
+/// Of arguments that have been checked. The operators with a ReLU6 have no `relu` and no `residual`.
+pub fn settings_of(args: &Args, is_relu6: bool) -> Result<Settings> {
+    let x = args.tensor("x")?;
+    let (layout, shape) = (Layout::of(x)?, x.size());
+    let sizes = layout.around(&shape, args.int("channel_dim")?.rem_euclid(shape.len() as i64) as usize);
+    let (relu, ceiling) = if is_relu6 { (true, 6.0) } else { (args.bool("relu")?, f64::NAN) };
+    Ok(Settings { layout, sizes, eps: args.float("eps")?, relu, ceiling })
+}

@@ -1,0 +1,107 @@
+//! The check and shape rule of the convolutions, for every device.
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::dispatch::{Args, Dim};
+use crate::error::require;
+use crate::kernels::conv::Geometry;
+use crate::tensor::check;
+use crate::tensor::layout::Layout;
+use crate::tensor::window::{Window, check_pair};
+
+/// The kernels keep channel numbers, and places within one filter, in 32 bits.
+const MAX_COUNT: i64 = 1 << 30;
+
+pub struct ConvCall<'a> {
+    pub x: &'a Tensor,
+    pub weight: &'a Tensor,
+    pub kind: Kind,
+    pub layout: Layout,
+    pub window: Window,
+    pub kernel: [i64; 2],
+    pub channels: i64,
+    pub filters: i64,
+    pub groups: i64,
+    pub is_depthwise: bool,
+    pub sides: [Dim; 2],
+    pub output_shape: [Dim; 4],
+}
+
+impl<'a> ConvCall<'a> {
+    /// Operators without the argument `groups` are depthwise.
+    pub fn of(args: &'a Args, groups: Option<i64>) -> Result<Self> {
+        Self::new(args.tensor("x")?, args.tensor("weight")?, Window::of(args)?, groups)
+    }
+
+    pub fn new(x: &'a Tensor, weight: &'a Tensor, window: Window, groups: Option<i64>) -> Result<Self> {
+        let (kind, shape) = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?;
+        check::has_kind("weight", weight, kind)?;
+        let sizes = check::floating_shape("weight", weight, 4..=4, "[filters, C / groups, kh, kw]")?.1;
+        let sizes = [sizes[0].get()?, sizes[1].get()?, sizes[2].get()?, sizes[3].get()?];
+        let (channels, filters) = (shape[1].get()?, sizes[0]);
+        require!((1..=MAX_COUNT).contains(&channels), "x", "1 to {MAX_COUNT} channels", channels);
+        // One channel with many filters is a stem, which the tensor cores serve better.
+        let is_depthwise = groups.is_none_or(|groups| groups == channels && groups > 1);
+        let groups = groups.unwrap_or(channels);
+        require!(
+            groups >= 1 && channels % groups == 0,
+            "groups",
+            "a divisor of the {channels} channels",
+            groups
+        );
+        let each = channels / groups;
+        require!(
+            filters >= 1 && filters % groups == 0 && sizes[1] == each,
+            "weight",
+            "the shape [a multiple of {groups}, {each}, kh, kw] for {channels} input channels",
+            format_args!("{sizes:?}")
+        );
+        let kernel = check_pair("weight's kernel", &sizes[2..], 1)?;
+        let largest = filters.max((kernel[0] * kernel[1]).saturating_mul(each.max(filters / groups)));
+        require!(largest <= MAX_COUNT, "weight", "at most {MAX_COUNT} filters, and values in each", largest);
+
+        let [height, width] = window.outputs("x", &shape[2..], kernel)?;
+        // One channel looks the same in both layouts, so then the weight decides, as in PyTorch.
+        let layout = match Layout::of(x)? {
+            Layout::Contiguous if channels == 1 => Layout::of(weight)?,
+            layout => layout,
+        };
+        let output_shape = [shape[0].clone(), filters.into(), height, width];
+        Ok(Self {
+            x,
+            weight,
+            kind,
+            layout,
+            window,
+            kernel,
+            channels,
+            filters,
+            groups,
+            is_depthwise,
+            sides: [shape[2].clone(), shape[3].clone()],
+            output_shape,
+        })
+    }
+
+    pub fn output(&self, bias: Option<&Tensor>) -> Result<Tensor> {
+        if let Some(bias) = bias {
+            check::has_kind_and_shape("bias", bias, self.kind, &self.output_shape[1..2])?;
+        }
+        self.layout.empty(self.x, &self.output_shape, self.kind)
+    }
+
+    /// It fixes symbolic sizes, and so is not for a shape rule.
+    pub fn geometry(&self) -> Result<Geometry> {
+        let axes = self.window.axes("x", &[self.sides[0].get()?, self.sides[1].get()?], self.kernel)?;
+        let (groups, layout, batch) = (self.groups, self.layout, self.output_shape[0].get()?);
+        Ok(Geometry {
+            batch,
+            groups,
+            channels: self.channels / groups,
+            filters: self.filters / groups,
+            axes,
+            layout,
+        })
+    }
+}

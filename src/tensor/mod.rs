@@ -1,0 +1,9 @@
+//! What the operators and the kernels share on the host: checks, layouts, windows and broadcasting.
+
+pub mod broadcast;
+pub mod check;
+pub mod host;
+pub mod layout;
+pub mod out;
+pub mod wanted;
+pub mod window;

@@ -1,0 +1,142 @@
+//! Every config that can run a row gives the reference's result.
+
+use std::collections::HashSet;
+
+use rstest::rstest;
+use rstest_reuse::apply;
+use tch::{Kind, Tensor};
+use tch_ops::autograd::{Retain, grad};
+use tch_ops::cuda::Tf32;
+use tch_ops::inspect::{Explanation, Inspector};
+
+use crate::cases::table::all_rows;
+use crate::cases::{Case, Results, random_gradient, rows};
+use crate::generic::{arranged, channels_last, reversed};
+use crate::support::{CUDA, KINDS, as_f64, assert_within, leaf, own_gpu, share_gpu, tolerance};
+
+/// Runs `work` as it is, and then once with each other config of each problem that it poses.
+pub fn with_each_config<T>(
+    base: &Inspector,
+    work: impl Fn() -> tch_ops::Result<T>,
+    mut visit: impl FnMut(&[String], T, Explanation),
+) {
+    let (mut pending, mut tried, mut problems) = (vec![vec![]], HashSet::new(), HashSet::new());
+    while let Some(forced) = pending.pop() {
+        let inspector = forced.iter().fold(base.clone(), Inspector::force);
+        let (value, explanation) = inspector.run(&work).unwrap_or_else(|error| panic!("{forced:?}: {error}"));
+        // A forced config may pose new problems, as a convolution poses a GEMM.
+        for choice in explanation.choices().filter(|choice| !choice.is_forced()) {
+            if problems.insert((choice.problem().to_owned(), choice.configs().collect::<String>())) {
+                let others = choice.configs().skip(1).map(|name| [&forced[..], &[name.to_owned()]].concat());
+                pending.extend(others.filter(|names| tried.insert(names.clone())));
+            }
+        }
+        visit(&forced, value, explanation);
+    }
+}
+
+/// With the second axis last in memory, which for a matrix means transposed.
+fn transposed(tensor: &Tensor) -> Tensor {
+    if tensor.dim() == 2 { reversed(tensor) } else { channels_last(tensor) }
+}
+
+/// The layouts that the kernels tell apart.
+pub fn layouts(inputs: &[Tensor]) -> Vec<(&'static str, Vec<Tensor>)> {
+    let all = arranged(inputs, transposed);
+    let first = all[..1].iter().chain(&inputs[1..]).map(leaf).collect();
+    let mut layouts = vec![
+        ("contiguous", arranged(inputs, Tensor::shallow_clone)),
+        ("first transposed", first),
+        ("transposed", all),
+    ];
+    layouts.dedup_by_key(|(_, inputs)| inputs.iter().map(Tensor::stride).collect::<Vec<_>>());
+    layouts
+}
+
+/// Both passes. The incoming gradient gets the output's layout, as in a network.
+pub fn both_passes(case: &Case, inputs: &[Tensor], incoming: &Tensor) -> tch_ops::Result<Results> {
+    let outputs = (case.call)(inputs)?;
+    let mut laid_out = outputs[0].detach().empty_like();
+    laid_out.copy_(incoming);
+    let gradients = grad(&outputs[..1], &[laid_out], inputs, Retain::Nothing)?;
+    Ok(Results { outputs, gradients: gradients.into_iter().flatten().collect() })
+}
+
+/// `round` shapes the values of the incoming gradient.
+fn check_each_config(
+    case: &Case,
+    inputs: &[Tensor],
+    round: fn(Tensor) -> Tensor,
+    compare: impl Fn(&str, &Results, &Results),
+) {
+    let incoming = round(random_gradient(0, &(case.call)(inputs).unwrap()[0]));
+    let mut known: Option<(Option<Tensor>, Results)> = None;
+    for (layout, inputs) in layouts(inputs) {
+        with_each_config(
+            &Inspector::new(),
+            || both_passes(case, &inputs, &incoming),
+            |forced, got, explanation| {
+                let stored = case.stored(&got);
+                if known.as_ref().is_none_or(|known| known.0 != stored) {
+                    let expected = case.expected(&inputs, stored.as_ref(), |_, _| incoming.shallow_clone());
+                    known = Some((stored, expected.to(CUDA)));
+                }
+                compare(
+                    &format!("{layout}, forcing {forced:?}\n{explanation}"),
+                    &got,
+                    &known.as_ref().unwrap().1,
+                );
+            },
+        );
+    }
+}
+
+fn assert_exact(what: &str, got: &Results, expected: &Results) {
+    for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
+        let kind = got.kind();
+        // Sums are kept in f32, which holds every whole number up to 2^24.
+        let fits = expected.abs().lt(1 << 23).all().int64_value(&[]) == 1;
+        let tolerance = if fits { 0.0 } else { tolerance(kind) };
+        assert_within(&format!("{kind:?}, {name}, {what}"), got, &expected.to_kind(kind), tolerance);
+    }
+}
+
+/// A tolerance would hide one lost tap among hundreds, so whole numbers must come out exact.
+fn check(case: &Case, kind: Kind, values: fn(Tensor) -> Tensor) {
+    let inputs: Vec<_> =
+        case.tensors(kind, CUDA, 0).iter().map(|input| leaf(&values(input.detach()))).collect();
+    check_each_config(case, &inputs, values, |what, got, expected| case.compare(what, got, expected));
+    let Some(inputs) = case.whole_tensors(kind, CUDA) else { return };
+    check_each_config(
+        case,
+        &inputs,
+        |incoming| incoming.round().clamp(-1, 1),
+        |what, got, expected| assert_exact(what, got, expected),
+    );
+}
+
+#[apply(all_rows)]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn each_config_matches_the_reference(#[case] case: Case) {
+    let shared = share_gpu();
+    KINDS.into_iter().for_each(|kind| check(&case, kind, |values| values));
+    drop(shared);
+    if matches!(case.operator, "matmul" | "conv2d" | "shift_conv2d") {
+        let (_gpu, _tf32) = (own_gpu(), Tf32::ON.enter().unwrap());
+        // Values that bf16 holds are exact in TF32, so the results must have the accuracy of f32.
+        check(&case, Kind::Float, |values| values.to_kind(Kind::BFloat16).to_kind(Kind::Float));
+    }
+}
+
+#[test]
+fn whole_numbers_are_exact_on_the_cpu() {
+    for ((row, case), kind) in
+        [Kind::Float, Kind::BFloat16].into_iter().flat_map(|kind| rows().map(move |row| (row, kind)))
+    {
+        let Some(inputs) = case.whole_tensors(kind, tch::Device::Cpu) else { continue };
+        let incoming = random_gradient(0, &(case.call)(&inputs).unwrap()[0]).round().clamp(-1, 1);
+        let got = both_passes(&case, &inputs, &incoming).unwrap();
+        let expected = case.expected(&inputs, case.stored(&got).as_ref(), |_, _| as_f64(&incoming));
+        assert_exact(row, &got, &expected);
+    }
+}
