@@ -2,6 +2,8 @@
 
 #[path = "build/abi.rs"]
 mod abi;
+#[path = "build/architectures.rs"]
+mod architectures;
 #[path = "build/compile.rs"]
 mod compile;
 #[path = "build/libtorch.rs"]
@@ -13,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use architectures::Architectures;
 use compile::Job;
 use libtorch::Libtorch;
 use toolkit::Toolkit;
@@ -56,9 +59,9 @@ fn derive_abi(out: &Path) -> Result<[PathBuf; 2]> {
     Ok(paths)
 }
 
-fn bridge_compiler(torch: &Libtorch, toolkit: Option<&Toolkit>) -> Command {
+fn bridge_compiler(compiler: &cc::Tool, torch: &Libtorch, toolkit: Option<&Toolkit>) -> Command {
     let abi = setting("LIBTORCH_CXX11_ABI").unwrap_or_else(|| "1".into());
-    let compiler = cc::Build::new().cpp(true).pic(true).opt_level(2).debug(false).get_compiler();
+
     let mut command = compiler.to_command();
     command.args([torch.standard(), "-DGLOG_USE_GLOG_EXPORT", &format!("-D_GLIBCXX_USE_CXX11_ABI={abi}")]);
     // Without it, some of libtorch's classes have another layout than in the library.
@@ -69,6 +72,7 @@ fn bridge_compiler(torch: &Libtorch, toolkit: Option<&Toolkit>) -> Command {
     }
     command.arg("-isystem").arg(&torch.include);
     command.arg("-isystem").arg(torch.include.join("torch/csrc/api/include"));
+    command.arg("-idirafter").arg("csrc/bridge/stand_in");
     if torch.lib.join("libtorch_cuda.so").exists() {
         command.arg("-DTCH_OPS_LIBTORCH_HAS_CUDA");
     }
@@ -83,6 +87,8 @@ fn search_through_link(out: &Path, name: &str, folder: &Path) -> Result<()> {
     let link = out.join(name);
     if fs::read_link(&link).ok().as_deref() != Some(folder) {
         let _ = fs::remove_file(&link);
+        // Elsewhere this script must still compile, to say that it needs Linux.
+        #[cfg(unix)]
         std::os::unix::fs::symlink(folder, &link)?;
     }
     println!("cargo::rustc-link-search=native={}", link.display());
@@ -102,28 +108,37 @@ fn build() -> Result<()> {
         return Ok(());
     }
 
+    let system = env::var("CARGO_CFG_TARGET_OS")?;
+    ensure!(system == "linux", "tch-ops supports only Linux, not {system}. On Windows, use WSL");
+
     let torch = Libtorch::find()?;
+    println!("cargo::rustc-env=TCH_OPS_LIBTORCH={}.{}", torch.version[0], torch.version[1]);
     let toolkit = match Toolkit::find(&torch.lib)? {
         Ok(toolkit) => Some(toolkit),
         Err(reason) => {
+            let is_required = setting("TCH_OPS_REQUIRE_NVCC").is_some_and(|value| value != "0");
+            ensure!(!is_required, "TCH_OPS_REQUIRE_NVCC is set, but {reason}");
             println!("cargo::warning=building without CUDA kernels: {reason}");
             println!("cargo::rustc-env=TCH_OPS_NO_CUDA={reason}");
             None
         }
     };
 
+    let host = cc::Build::new().cpp(true).pic(true).opt_level(2).debug(false).try_get_compiler()?;
     let mut jobs = vec![];
     if let Some(toolkit) = &toolkit {
-        let architectures = toolkit::architecture_flags(setting("TORCH_CUDA_ARCH_LIST").as_deref())?;
+        let architectures = Architectures::parse(setting("TORCH_CUDA_ARCH_LIST").as_deref())?;
+        println!("cargo::rustc-env=TCH_OPS_ARCHITECTURES={}", architectures.list());
+        println!("cargo::rustc-env=TCH_OPS_NVCC={}", toolkit.release);
         for source in sources(Path::new("csrc"), "cu")?.into_iter().chain([kernels_check]) {
-            let mut command = toolkit.compiler();
-            command.args(&architectures);
+            let mut command = toolkit.compiler(&host);
+            command.args(architectures.flags());
             jobs.push(Job::new(command, &source, &out));
         }
     }
     for source in sources(Path::new("csrc/bridge"), "cpp")?.into_iter().chain([bridge_check]) {
         if toolkit.is_some() || !source.starts_with("csrc/bridge/cuda") {
-            jobs.push(Job::new(bridge_compiler(&torch, toolkit.as_ref()), &source, &out));
+            jobs.push(Job::new(bridge_compiler(&host, &torch, toolkit.as_ref()), &source, &out));
         }
     }
     compile::run_stale(&jobs)?;

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
-use std::{env, fs, thread};
+use std::sync::{Mutex, mpsc};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
@@ -54,13 +54,23 @@ impl Job {
     }
 }
 
+/// This process may run one job, and one more for each token of Cargo's jobserver.
 pub fn run_stale(jobs: &[Job]) -> Result<()> {
-    let queue = Mutex::new(jobs.iter().filter(|job| job.is_fresh() != Some(true)));
+    let stale: Vec<_> = jobs.iter().filter(|job| job.is_fresh() != Some(true)).collect();
+    let queue = Mutex::new(stale.iter().copied());
     let next = || queue.lock().expect("no worker panics").next();
-    let workers = env::var("NUM_JOBS").ok().and_then(|n| n.parse().ok()).unwrap_or(1);
+    let work = || std::iter::from_fn(next).try_for_each(Job::run);
+    // SAFETY: the descriptors are those that Cargo left open for this script, and nothing has closed them.
+    let Some(jobserver) = (unsafe { jobserver::Client::from_env() }) else { return work() };
+    let (sender, tokens) = mpsc::channel();
+    let helper = jobserver.into_helper_thread(move |token| drop(sender.send(token)))?;
+    stale.iter().skip(1).for_each(|_| helper.request_token());
     thread::scope(|scope| {
-        let work = || std::iter::from_fn(next).try_for_each(Job::run);
-        let workers: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().expect("no worker panics"))
+        let start = move |token| scope.spawn(move || (work(), token).0);
+        let others = scope.spawn(move || tokens.into_iter().flatten().map(start).collect::<Vec<_>>());
+        let own = work();
+        drop(helper);
+        let others = others.join().expect("no worker panics");
+        others.into_iter().try_for_each(|worker| worker.join().expect("no worker panics")).and(own)
     })
 }

@@ -13,7 +13,7 @@ const PAIRS: [(&str, [u32; 2]); 3] = [("0.24", [2, 11]), ("0.26", [2, 13]), ("0.
 pub struct Libtorch {
     pub lib: PathBuf,
     pub include: PathBuf,
-    version: [u32; 2],
+    pub version: [u32; 2],
 }
 
 impl Libtorch {

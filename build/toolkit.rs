@@ -1,4 +1,4 @@
-//! Finds nvcc and the CUDA runtime, and turns `TORCH_CUDA_ARCH_LIST` into flags.
+//! Finds nvcc and the CUDA runtime.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::setting;
 
-const DEFAULT_ARCHITECTURES: &str = "8.0+PTX;9.0a";
-
 pub struct Toolkit {
     nvcc: PathBuf,
+    /// Such as `13.0`.
+    pub release: String,
     pub includes: Vec<PathBuf>,
     pub runtime_folder: PathBuf,
     pub runtime_name: String,
@@ -27,21 +27,35 @@ fn on_path(program: &Path) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
-fn find_nvcc(pip_packages: &[PathBuf]) -> Result<Option<PathBuf>> {
+/// Every nvcc that may serve, the preferred first.
+fn candidates(pip_packages: &[PathBuf]) -> Result<Vec<PathBuf>> {
     if let Some(nvcc) = setting("NVCC").map(PathBuf::from) {
         let found = if nvcc.is_file() { Some(nvcc.clone()) } else { on_path(&nvcc) };
-        return found.map(Some).with_context(|| format!("NVCC is {}, which does not exist", nvcc.display()));
+        return Ok(vec![found.with_context(|| format!("NVCC is {}, which does not exist", nvcc.display()))?]);
     }
+    let in_home = |home: PathBuf| home.join("bin/nvcc");
     let homes = setting("CUDA_HOME").map(PathBuf::from).into_iter().chain(pip_packages.iter().cloned());
-    Ok(homes.map(|home| home.join("bin/nvcc")).find(|p| p.is_file()).or_else(|| on_path(Path::new("nvcc"))))
+    let mut installed = entries(Path::new("/usr/local"));
+    installed.retain(|home| home.to_string_lossy().starts_with("/usr/local/cuda"));
+    let all = homes.map(in_home).chain(on_path(Path::new("nvcc"))).chain(installed.into_iter().map(in_home));
+    Ok(all.filter(|nvcc| nvcc.is_file()).collect())
 }
 
-fn major_version(nvcc: &Path) -> Result<u32> {
+/// The release, and its major version.
+fn release_of(nvcc: &Path) -> Result<(String, u32)> {
     let output = Command::new(nvcc).arg("--version").output();
     let output = output.with_context(|| format!("cannot run {}", nvcc.display()))?;
     let text = String::from_utf8_lossy(&output.stdout);
-    let major = text.split("release ").nth(1).and_then(|rest| rest.split('.').next()?.parse().ok());
-    major.with_context(|| format!("{} --version names no release", nvcc.display()))
+    let release = text.split("release ").nth(1).and_then(|rest| rest.split(',').next());
+    let found = release.and_then(|release| Some((release.into(), release.split('.').next()?.parse().ok()?)));
+    found.with_context(|| format!("{} --version names no release", nvcc.display()))
+}
+
+/// The major version in the name of the runtime that libtorch links to.
+fn cuda_of(torch_lib: &Path) -> Option<u32> {
+    let library = fs::read(torch_lib.join("libc10_cuda.so")).ok()?;
+    let mut names = library.split(|&byte| byte == 0).filter(|name| name.starts_with(b"libcudart"));
+    names.find_map(|name| str::from_utf8(name).ok()?.split(".so.").nth(1)?.split('.').next()?.parse().ok())
 }
 
 impl Toolkit {
@@ -54,14 +68,28 @@ impl Toolkit {
             return Ok(Err("libtorch is a CPU-only build; point LIBTORCH at a CUDA build and rebuild"));
         }
         let pip_packages = entries(&torch_lib.join("../../nvidia"));
-        let Some(nvcc) = find_nvcc(&pip_packages)? else {
+        let (candidates, wanted) = (candidates(&pip_packages)?, cuda_of(torch_lib));
+        // Another major version would bring a second runtime into the process.
+        let matching =
+            candidates.iter().find(|nvcc| release_of(nvcc).is_ok_and(|release| Some(release.1) == wanted));
+        let Some(nvcc) = matching.or(candidates.first()) else {
             return Ok(Err(
                 "nvcc was not found; set NVCC or CUDA_HOME, or use scripts/with-torch, and rebuild",
             ));
         };
         let nvcc = fs::canonicalize(nvcc)?;
-        let major = major_version(&nvcc)?;
-        ensure!(major >= 12, "{} is CUDA {major}; tch-ops needs 12 or later", nvcc.display());
+        let (release, major) = release_of(&nvcc)?;
+        if major < 12 {
+            // One that merely lies in /usr/local must not stop the CPU library from building.
+            let is_chosen = ["NVCC", "CUDA_HOME"].iter().any(|name| setting(name).is_some());
+            ensure!(!is_chosen, "{} is CUDA {major}; tch-ops needs 12 or later", nvcc.display());
+            return Ok(Err("nvcc is older than CUDA 12; set NVCC or CUDA_HOME to a later one, and rebuild"));
+        }
+        if let Some(wanted) = wanted.filter(|&wanted| wanted != major) {
+            println!(
+                "cargo::warning=nvcc is CUDA {major} and libtorch CUDA {wanted}, so two runtimes will be loaded"
+            );
+        }
         let home = nvcc.ancestors().nth(2).context("nvcc is not in a bin folder")?;
 
         // The runtime that libtorch loads anyway comes first. Wheels have no unversioned name.
@@ -81,47 +109,21 @@ impl Toolkit {
         let includes = [home.join("include"), home.join("include/cccl")];
         let includes =
             includes.into_iter().filter(|p| p.is_dir() && p != Path::new("/usr/include")).collect();
-        Ok(Ok(Self { nvcc, includes, runtime_folder, runtime_name }))
+        Ok(Ok(Self { nvcc, release, includes, runtime_folder, runtime_name }))
     }
 
-    pub fn compiler(&self) -> Command {
+    /// `host` compiles the bridge. nvcc gets its wrapper, such as ccache, and its compiler.
+    pub fn compiler(&self, host: &cc::Tool) -> Command {
         let mut command = Command::new(&self.nvcc);
+        if host.to_command().get_program() != host.path() {
+            command = Command::new(host.to_command().get_program());
+            command.arg(&self.nvcc);
+        }
+        if host.path() != Path::new("c++") && setting("NVCC_CCBIN").is_none() {
+            command.arg("-ccbin").arg(host.path());
+        }
         command.args(["-std=c++17", "-O3", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all", "-Xptxas=-v"]);
         command.arg("--expt-relaxed-constexpr");
         command
     }
-}
-
-/// Reads PyTorch's syntax: `8.0 8.6+PTX`, `8.0;9.0a`, or names such as `Hopper`.
-pub fn architecture_flags(list: Option<&str>) -> Result<Vec<String>> {
-    let mut list = list.unwrap_or(DEFAULT_ARCHITECTURES).to_owned();
-    let names = [
-        ("Ampere", "8.0;8.6+PTX"),
-        ("Ada", "8.9+PTX"),
-        ("Hopper", "9.0+PTX"),
-        ("Blackwell", "10.0;12.0+PTX"),
-    ];
-    for (name, versions) in names {
-        list = list.replace(name, versions);
-    }
-    let mut flags = vec![];
-    for entry in list.split([';', ' ', ',']).filter(|entry| !entry.is_empty()) {
-        let version = entry.trim_end_matches("+PTX");
-        let number = version.trim_end_matches(['a', 'f']).split_once('.');
-        let major = number.and_then(|(major, minor)| minor.parse::<u32>().and(major.parse::<u32>()).ok());
-        let major = major.with_context(|| {
-            format!("TORCH_CUDA_ARCH_LIST has {entry:?}; expected entries as in {DEFAULT_ARCHITECTURES:?}")
-        })?;
-        if major < 8 {
-            println!("cargo::warning=skipping architecture {entry}: the kernels need 8.0 or later");
-            continue;
-        }
-        let code = version.replace('.', "");
-        flags.push(format!("-gencode=arch=compute_{code},code=sm_{code}"));
-        if version != entry {
-            flags.push(format!("-gencode=arch=compute_{code},code=compute_{code}"));
-        }
-    }
-    ensure!(!flags.is_empty(), "TORCH_CUDA_ARCH_LIST names no architecture of 8.0 or later");
-    Ok(flags)
 }

@@ -16,7 +16,7 @@
 
 mod autocast;
 pub mod autograd;
-
+mod build_info;
 pub mod cuda;
 pub mod dispatch;
 mod error;
@@ -30,6 +30,7 @@ mod sys;
 mod tensor;
 
 pub use autocast::Autocast;
+pub use build_info::{BuildInfo, build_info};
 pub use error::{Error, Result};
 pub use inspect::explain;
 pub use library::{f_init, init, load_library};

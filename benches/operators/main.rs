@@ -69,7 +69,7 @@ fn run(
     for (mode, step, moved, passes) in modes.into_iter().skip(usize::from(!with_forward)) {
         let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
             measure(device, || step(&case.builtin))?;
-        let time_ours = || Ok(measure(device, || step(&case.ours))?);
+        let time_ours = || measure(device, || step(&case.ours));
         let timed = if options.force.is_empty() {
             time_ours()
         } else {

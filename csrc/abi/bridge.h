@@ -21,6 +21,15 @@ struct RawValue {
 
 enum class Stage : int32_t { Cpu, Cuda, Meta };
 
+// Which tensors autocast converts, and to what.
+enum class Cast : int32_t {
+  Never,
+  AllToLow,
+  AllToWidest,
+  AllLikeFirst,
+  ResidualLikeFirst,
+};
+
 struct Indices {
   const size_t* first;
   size_t count;

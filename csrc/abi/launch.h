@@ -23,6 +23,7 @@ struct Target {
   void (*observe)(const char* kernel);  // may be null; else it is told of each launch
   Card card;
   int32_t device;
+  int32_t context;  // counts the contexts that this library has met
   ElementType element;
   int32_t is_simulated;  // then there is no GPU to ask or to launch on
 };
@@ -31,6 +32,19 @@ struct Target {
 struct Grid {
   int64_t blocks;
   uint32_t threads[2], shared_bytes;
+};
+
+// A kernel that was compiled at run time. Its handles belong to no context.
+struct Module {
+  void *library, *kernel;
+};
+
+// The device is the current one.
+struct ModuleLaunch {
+  void* stream;
+  void* arguments;  // a pointer to each
+  int32_t device;
+  uint32_t blocks[3], threads[3], shared_bytes;
 };
 
 // Gives `Params` the method `launch` in Rust. A .cu file defines it with TCH_OPS_DEFINE_LAUNCHER.

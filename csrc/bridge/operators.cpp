@@ -1,7 +1,6 @@
 // Registers operators that Rust defines, and calls any operator by its handle.
 #include "bridge/operators.h"
 
-#include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -26,8 +25,8 @@ struct RecordingKernel final : c10::OperatorKernel {
 };
 
 struct RustKernel final : c10::OperatorKernel {
-  RustKernel(const OperatorTable& table, const void* definition, Stage stage)
-      : table(table), definition(definition), stage(stage) {}
+  RustKernel(const OperatorTable& table, const void* definition, Stage stage, bool is_composite)
+      : table(table), definition(definition), stage(stage), is_composite(is_composite) {}
 
   void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
@@ -38,13 +37,16 @@ struct RustKernel final : c10::OperatorKernel {
       for_each_tensor(arguments, [&](const at::Tensor& tensor) {
         if (tensor.is_cuda() && !device) device = tensor.device();
       });
-      // A guard asks the driver several times, even if it changes nothing.
-      if (device && *device != c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice())
-        guard.reset_device(*device);
+      // Also if libtorch calls it the current device: it may not have told the runtime yet.
+      if (device) guard.reset_device(*device);
     }
 
     // The outputs have their type by now, so what computes them must not be cast again.
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+
+    // Here and not where the call is recorded, since an outer level of torch.func records it again in
+    // between.
+    c10::AutoGradMode gradients(is_composite && c10::GradMode::is_enabled());
 
     // TorchScript's stack holds more than this call's arguments.
     const size_t below = stack->size() - arguments.size();
@@ -65,31 +67,29 @@ struct RustKernel final : c10::OperatorKernel {
   const OperatorTable& table;
   const void* definition;
   Stage stage;
+  bool is_composite;
 };
 
-template <c10::DeviceType Device>
-void cast_to_low_type(const OperatorHandle& op, Stack* stack) {
-  c10::impl::ExcludeDispatchKeyGuard no_autocast(
-      at::autocast::get_autocast_dispatch_key_from_device_type(Device));
-  at::ScalarType low = at::autocast::get_autocast_dtype(Device);
-  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
-    if (value->isTensor()) {
-      *value = at::autocast::cached_cast(low, value->toTensor(), Device);
-    } else if (value->isTensorList()) {
-      std::vector<at::Tensor> tensors = value->toTensorVector();
-      for (at::Tensor& tensor : tensors) tensor = at::autocast::cached_cast(low, tensor, Device);
-      *value = tensors;
-    }
+// libtorch's own kernel for negated and conjugated views asserts that a written argument is also returned.
+void write_through_view(const OperatorHandle& op, Stack* stack) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;
+  auto value = stack->end() - op.schema().arguments().size();
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    change_tensors(*value++, [&](const at::Tensor& view) {
+      at::Tensor plain = view.resolve_conj().resolve_neg();
+      if (is_written(argument) && !plain.is_same(view)) written.emplace_back(view, plain);
+      return plain;
+    });
   }
   op.callBoxed(stack);
+  for (const auto& [view, plain] : written) view.copy_(plain);
 }
 
 // Lets autograd notice that a tensor it saved was overwritten.
 void count_writes(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   auto arguments = arguments_of(op, *stack);
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
-    if (!alias || !alias->isWrite()) continue;
+    if (!is_written(op.schema().arguments()[i])) continue;
     for_each_tensor(arguments.slice(i, 1),
                     [](const at::Tensor& t) { t.unsafeGetTensorImpl()->bump_version(); });
   }
@@ -134,7 +134,7 @@ extern "C" {
 
 // The table lives for ever. `is_new` comes back false, and nothing changes, if the very same schema is
 // registered already.
-Error tch_ops_operator_register(const char* text, bool autocast, bool composite, const OperatorTable* table,
+Error tch_ops_operator_register(const char* text, Cast cast, bool composite, const OperatorTable* table,
                                 const void* definition, bool* is_new) {
   return guarded([&] {
     c10::FunctionSchema schema = torch::schema(text);
@@ -154,24 +154,30 @@ Error tch_ops_operator_register(const char* text, bool autocast, bool composite,
     };
     library->def(text);
     auto add_stage = [&](DispatchKey key, Stage stage) {
-      add(key,
-          torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RustKernel>(*table, definition, stage)));
+      add(key, torch::CppFunction::makeFromBoxedFunctor(
+                   std::make_unique<RustKernel>(*table, definition, stage, composite)));
     };
     if (composite) {
       add_stage(DispatchKey::CompositeImplicitAutograd, Stage::Meta);
+      add_stage(DispatchKey::FuncTorchBatched, Stage::Meta);
     } else {
       add_stage(DispatchKey::CPU, Stage::Cpu);
       add_stage(DispatchKey::CUDA, Stage::Cuda);
       add_stage(DispatchKey::Meta, Stage::Meta);
+      add(DispatchKey::FuncTorchBatched, torch::CppFunction::makeFromBoxedFunction<run_for_each_sample>());
       add(DispatchKey::Autograd,
           torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RecordingKernel>(*table, definition)));
     }
     if (schema.is_mutable()) {
       add(DispatchKey::ADInplaceOrView, torch::CppFunction::makeFromBoxedFunction<count_writes>());
-    } else if (autocast) {
-      add(DispatchKey::AutocastCPU, torch::CppFunction::makeFromBoxedFunction<cast_to_low_type<at::kCPU>>());
-      add(DispatchKey::AutocastCUDA,
-          torch::CppFunction::makeFromBoxedFunction<cast_to_low_type<at::kCUDA>>());
+      for (DispatchKey key : {DispatchKey::Negative, DispatchKey::Conjugate})
+        add(key, torch::CppFunction::makeFromBoxedFunction<write_through_view>());
+    } else if (cast != Cast::Never) {
+      auto kernel = [&](c10::DeviceType device) {
+        return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(cast, device));
+      };
+      add(DispatchKey::AutocastCPU, kernel(at::kCPU));
+      add(DispatchKey::AutocastCUDA, kernel(at::kCUDA));
     }
     // Destroying a library would unregister its operators.
     library.release();

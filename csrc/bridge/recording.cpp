@@ -1,6 +1,5 @@
 // The autograd node of an operator's call. It is built like those of libtorch's own operators, since
 // torch::autograd::Function takes the host longer than a small kernel takes the GPU.
-#include <ATen/FuncTorchTLS.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -110,8 +109,6 @@ void run_recorded(const OperatorTable& table, const void* definition, const c10:
   }
   TORCH_CHECK(!op.schema().is_mutable(), op.operator_name(),
               ": writes into an argument, so it has no gradient, but an argument requires one");
-  if (const auto& functorch = at::functorch::functorchTLSAccessor())
-    functorch->checkSupportsCppAutogradFunction();
 
   Tensors inputs, outputs;
   for_each_tensor(arguments_of(op, *stack), [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
@@ -123,7 +120,6 @@ void run_recorded(const OperatorTable& table, const void* definition, const c10:
   for (const at::Tensor& input : inputs) edges.push_back(torch::autograd::impl::gradient_edge(input));
   node->set_next_edges(std::move(edges));
   {
-    c10::AutoGradMode no_gradients(false);
     at::AutoDispatchBelowADInplaceOrView below;
     op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
     outputs = take_new_outputs(op, stack, inputs);

@@ -4,7 +4,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
 #include <cstring>
@@ -110,14 +110,13 @@ RawValue from_ivalue(const c10::IValue& value) {
   TORCH_CHECK(false, "values of type ", value.type()->repr_str(), " are not supported");
 }
 
-// Null unless a new tensor beside `like` needs neither the dispatcher nor a change of device, which together
-// take longer than the allocation. In deterministic mode the dispatcher's way also fills the tensor.
+// Null unless a new tensor beside `like` can skip the dispatcher, which takes longer than the allocation. In
+// deterministic mode the dispatcher's way also fills the tensor.
 c10::Allocator* direct_allocator([[maybe_unused]] const at::Tensor& like) {
 #ifdef TCH_OPS_LIBTORCH_HAS_CUDA
   if (like.is_cuda() && !at::isTensorSubclassLike(like) &&
       !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
-      !at::globalContext().deterministicAlgorithms() &&
-      like.device() == c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice()) {
+      !at::globalContext().deterministicAlgorithms()) {
     return at::cuda::getCUDADeviceAllocator();
   }
 #endif
@@ -127,6 +126,7 @@ c10::Allocator* direct_allocator([[maybe_unused]] const at::Tensor& like) {
 at::Tensor empty_beside(const at::Tensor& like, at::ScalarType type, c10::SymIntArrayRef sizes,
                         std::optional<c10::SymIntArrayRef> strides) {
   if (c10::Allocator* allocator = direct_allocator(like)) {
+    const c10::DeviceGuard device(like.device());
     const c10::DispatchKeySet keys(c10::DispatchKey::CUDA);
     const auto known = C10_AS_INTARRAYREF_SLOW(sizes);
     return strides ? at::detail::empty_strided_generic(known, C10_AS_INTARRAYREF_SLOW(*strides), allocator,

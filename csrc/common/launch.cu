@@ -23,23 +23,25 @@ Instantiation::Instantiation(const void* function, const char* name)
   last_instantiation = this;
 }
 
-Error Instantiation::prepare(const Target& target) {
-  if (ptx_versions[target.device]) return nullptr;
+Error Instantiation::prepare(const Target& target, int& ptx_version) {
+  const bool has_place = target.context < std::size(ptx_versions);
+  if (has_place && (ptx_version = ptx_versions[target.context])) return nullptr;
   cudaFuncAttributes attributes;
   if (Error error = describe(cudaFuncGetAttributes(&attributes, function))) return error;
   const int most = target.card.shared_bytes_per_block - attributes.sharedSizeBytes;
   if (Error error =
           describe(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most)))
     return error;
-  ptx_versions[target.device] = attributes.ptxVersion;
+  ptx_version = attributes.ptxVersion;
+  if (has_place) ptx_versions[target.context] = ptx_version;
   return nullptr;
 }
 
 int Instantiation::resident_blocks(const Target& target, int threads, size_t shared_bytes) {
-  int each = 0;
+  int each = 0, ptx_version;
   if (!target.is_simulated) {
     // The launch that follows meets any error again.
-    free(prepare(target));
+    free(prepare(target, ptx_version));
     free(describe(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, function, threads, shared_bytes)));
   }
   return target.card.sms * std::max(each, 1);
@@ -53,7 +55,8 @@ Error Instantiation::launch(const Target& target, bool is_cooperative, int64_t b
     return strdup("the card has too little shared memory");
   if (target.observe) target.observe(name);
   if (target.is_simulated) return nullptr;
-  if (Error error = prepare(target)) return error;
+  int ptx_version;
+  if (Error error = prepare(target, ptx_version)) return error;
 
   cudaLaunchAttribute attribute{};
   if (is_cooperative) {
@@ -64,7 +67,7 @@ Error Instantiation::launch(const Target& target, bool is_cooperative, int64_t b
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
   // Code for older cards does not wait for its predecessor.
-  const bool has_attribute = is_cooperative || ptx_versions[target.device] >= 90;
+  const bool has_attribute = is_cooperative || ptx_version >= 90;
   const cudaLaunchConfig_t config{dim3(blocks), threads,
                                   shared_bytes, static_cast<cudaStream_t>(target.stream),
                                   &attribute,   has_attribute};

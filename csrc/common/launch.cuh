@@ -49,12 +49,12 @@ struct Instantiation {
   const void* function;
   const char* name;
   const Instantiation* next;
-  std::atomic<uint8_t> ptx_versions[128] = {};  // for each device; 0 before the first launch
+  std::atomic<uint8_t> ptx_versions[128] = {};  // for the first contexts; 0 before the first launch
 
   Instantiation(const void* function, const char* name);
 
-  // Lets the kernel use all shared memory, once per device.
-  Error prepare(const Target& target);
+  // Lets the kernel use all shared memory, once per context.
+  Error prepare(const Target& target, int& ptx_version);
   // How many blocks the card runs at once, for the grid of a persistent kernel. At least 1.
   int resident_blocks(const Target& target, int threads, size_t shared_bytes);
   Error launch(const Target& target, bool is_cooperative, int64_t blocks, dim3 threads, size_t shared_bytes,

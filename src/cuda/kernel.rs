@@ -1,16 +1,14 @@
-//! Loads and launches kernels that were compiled at run time.
+//! Checks the arguments of a kernel that was compiled at run time, and launches it.
 
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
 use tch::{Device, Tensor};
 
-use super::Stream;
-
-use crate::dispatch::{Stack, c_string};
+use super::Module;
+use crate::dispatch::Stack;
 use crate::error::require;
-use crate::sys::{ffi, is_grad_enabled, is_tracing, without_panic};
+use crate::sys::{ffi, is_grad_enabled, is_tracing};
 use crate::{Error, Result};
 
 /// The blocks and threads of a launch.
@@ -74,20 +72,7 @@ numbers!(i8, u8, i16, u16, i32, u32, i64, u64, usize, f32, f64);
 /// A kernel that is loaded on one device: see [`KernelSource`](super::KernelSource).
 /// Two are equal if they are the same loaded code.
 #[derive(Debug, Clone, Copy)]
-pub struct Kernel(&'static Loaded);
-
-#[derive(Debug)]
-struct Loaded {
-    name: CString,
-    device: Device,
-    context: sys::CUcontext,
-    function: sys::CUfunction,
-    /// `None` if the driver is too old to tell.
-    parameter_sizes: Option<Vec<usize>>,
-}
-
-// SAFETY: the driver's handles may be used from any thread, and these are never changed or unloaded.
-unsafe impl Sync for Loaded {}
+pub struct Kernel(pub(super) &'static Module);
 
 impl PartialEq for Kernel {
     fn eq(&self, other: &Self) -> bool {
@@ -97,93 +82,10 @@ impl PartialEq for Kernel {
 
 impl Eq for Kernel {}
 
-fn driver(status: CUresult) -> Result<()> {
-    status.result().map_err(|error| Error::new(format_args!("CUDA error: {error:?}")))
-}
-
-/// Runs `work` in a context, and leaves the thread's own as it was.
-///
-/// # Safety
-/// The context is live.
-unsafe fn in_context<T>(context: sys::CUcontext, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    // SAFETY: the caller vouches for the context, and the pop undoes the push.
-    unsafe {
-        driver(sys::cuCtxPushCurrent_v2(context))?;
-        let result = without_panic(work);
-        driver(sys::cuCtxPopCurrent_v2(&mut ptr::null_mut())).and(result)
-    }
-}
-
 impl Kernel {
-    /// `index` is a device that exists, so the driver's library does too.
-    pub(super) fn load(
-        name: &str,
-        index: i32,
-        parameter_count: Option<usize>,
-        compile: impl FnOnce((u32, u32)) -> Result<Vec<u8>>,
-    ) -> Result<Self> {
-        use CUdevice_attribute::*;
-        use CUfunction_attribute::*;
-        let (mut device, mut context, mut module, mut function) =
-            (0, ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-        let c_name = c_string(name)?;
-        // SAFETY: each call gets live handles and places for its results. The primary context is the one that
-        // libtorch uses; it and the module are never released.
-        unsafe {
-            driver(sys::cuInit(0))?;
-            driver(sys::cuDeviceGet(&mut device, index))?;
-            let attribute = |attribute| {
-                let mut value = 0;
-                driver(sys::cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value)
-            };
-            let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-            let cubin =
-                compile((major as u32, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32))?;
-            driver(sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
-
-            // Loading is no stream work, so it may happen in the middle of a capture.
-            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            driver(sys::cuThreadExchangeStreamCaptureMode(&mut mode))?;
-            let parameter_sizes = in_context(context, || {
-                driver(sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
-                match sys::cuModuleGetFunction(&mut function, module, c_name.as_ptr()) {
-                    CUresult::CUDA_ERROR_NOT_FOUND => {
-                        driver(sys::cuModuleUnload(module))?;
-                        return Err(Error::new(format_args!(
-                            "the source has no extern \"C\" __global__ function {name}"
-                        )));
-                    }
-                    status => driver(status)?,
-                }
-                let (mut fixed, mut version) = (0, 0);
-                driver(sys::cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
-                let most = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? - fixed;
-                driver(sys::cuFuncSetAttribute(
-                    function,
-                    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    most,
-                ))?;
-                driver(sys::cuDriverGetVersion(&mut version))?;
-                let size_of_parameter = |index| {
-                    let (mut offset, mut size) = (0, 0);
-                    sys::cuFuncGetParamInfo(function, index, &mut offset, &mut size)
-                        .result()
-                        .ok()
-                        .map(|()| size)
-                };
-                Ok((version >= 12040).then(|| {
-                    (0..parameter_count.unwrap_or(usize::MAX)).map_while(size_of_parameter).collect()
-                }))
-            });
-            driver(sys::cuThreadExchangeStreamCaptureMode(&mut mode))?;
-            let (device, parameter_sizes) = (Device::Cuda(index as usize), parameter_sizes?);
-            Ok(Self(Box::leak(Box::new(Loaded { name: c_name, device, context, function, parameter_sizes }))))
-        }
-    }
-
     /// The kernel's device.
     pub fn device(&self) -> Device {
-        self.0.device
+        self.0.device()
     }
 
     /// The arguments' values, with the tensors' addresses filled in.
@@ -195,7 +97,7 @@ impl Kernel {
         let count = sizes.map_or(arguments.len(), <[_]>::len);
         require!(arguments.len() == count, "arguments", "{count} of them", arguments.len());
         let value = |(index, argument): (usize, &KernelArg)| {
-            let (name, device) = (format_args!("arguments[{index}]"), self.0.device);
+            let (name, device) = (format_args!("arguments[{index}]"), self.0.device());
             let size = sizes.map_or(argument.size, |sizes| sizes[index]);
             require!(argument.size == size, name, "{size} bytes, as the kernel declares", argument.size);
             let Some(tensor) = argument.tensor else { return Ok(u64::from_ne_bytes(argument.bytes)) };
@@ -233,7 +135,7 @@ impl Kernel {
     /// - Each argument has the type that the kernel declares. A tensor arrives as the address of its first
     ///   element, so the kernel must suit its type and strides, and may assume only an element's alignment.
     /// - The kernel stays within the tensors, and has no data race.
-    /// - A tensor from another stream was waited for, and announced with [`Stream::record_tensor`].
+    /// - A tensor from another stream was waited for, and announced with [`Stream::record_tensor`](super::Stream::record_tensor).
     /// - It writes to no tensor that autograd has saved: such an edit is not detected.
     pub unsafe fn launch(&self, grid: Grid, arguments: &[KernelArg]) -> Result<()> {
         let launch = || {
@@ -259,47 +161,9 @@ impl Kernel {
             // SAFETY: the name and the stack are live, the pointers lead to the values, and the caller vouches for the rest.
             unsafe {
                 ffi::tch_ops_report_launch(self.0.name.as_ptr(), tensors.raw()).check()?;
-                self.start(grid, &mut pointers)
+                self.0.launch(grid, &mut pointers)
             }
         };
         launch().map_err(|error| error.within(&self.0.name.to_string_lossy()))
-    }
-
-    /// Launches a kernel whose one parameter is a struct, from inside an operator.
-    ///
-    /// # Safety
-    /// As for [`launch`](Self::launch), with `words` as that struct; and the grid is within CUDA's limits.
-    pub(crate) unsafe fn launch_with_struct(&self, grid: Grid, words: &[u64]) -> Result<()> {
-        if self.0.parameter_sizes.as_ref().is_some_and(|sizes| sizes[..] != [size_of_val(words)]) {
-            return Err(Error::new("a kernel's parameter differs between Rust and CUDA"));
-        }
-        // SAFETY: the driver only reads the struct, and the caller vouches for it.
-        unsafe { self.start(grid, &mut [words.as_ptr().cast_mut().cast()]) }
-    }
-
-    /// # Safety
-    /// `arguments` point to the values of the kernel's parameters, with which it is safe to run.
-    unsafe fn start(&self, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
-        let (stream, function) = (Stream::current(self.0.device)?.raw()?.cast(), self.0.function);
-        let ([x, y, z], [tx, ty, tz]) = (grid.blocks.map(|n| n as u32), grid.threads);
-        let (shared, arguments) = (grid.shared_bytes, arguments.as_mut_ptr());
-        // SAFETY: the handles are live, and the caller vouches for the arguments.
-        unsafe {
-            in_context(self.0.context, || {
-                driver(sys::cuLaunchKernel(
-                    function,
-                    x,
-                    y,
-                    z,
-                    tx,
-                    ty,
-                    tz,
-                    shared,
-                    stream,
-                    arguments,
-                    ptr::null_mut(),
-                ))
-            })
-        }
     }
 }

@@ -1,14 +1,14 @@
 //! Finds NVRTC, and compiles CUDA source with it.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::{env, fs};
+use std::{env, fs, ptr};
 
-use cudarc::nvrtc::{result, sys};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use crate::dispatch::c_string;
+use crate::error::require;
 use crate::{Error, Result};
 
 const FOLDER_SETTING: &str = "TCH_OPS_NVRTC_DIR";
@@ -31,44 +31,78 @@ fn usual_folders() -> Vec<PathBuf> {
     torch.iter().cloned().chain(packages).chain([toolkit.join("lib64")]).collect()
 }
 
-/// cudarc asks the loader for NVRTC by bare name, and NVRTC for its builtins. Once loaded by path, both are found.
-fn load_from(folder: &Path) -> bool {
+fn open(path: &Path) -> Option<Library> {
+    // SAFETY: these are NVIDIA's libraries, from the places where libtorch, the toolkit and the loader keep them.
+    unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }.ok()
+}
+
+/// In PyTorch's zip of libtorch, a hash follows `libnvrtc`.
+fn open_in(folder: &Path) -> Option<Library> {
     let paths = entries(folder);
-    ["libnvrtc-builtins.so.", "libnvrtc.so."].iter().all(|prefix| {
-        let named =
-            |path: &&PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix));
-        // SAFETY: these are NVIDIA's libraries, from the places where libtorch and the toolkit keep them.
-        let open =
-            |path| unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }.map(std::mem::forget).is_ok();
-        paths.iter().filter(named).any(open)
-    })
-}
-
-/// cudarc panics on a missing library, so this comes before any use of it.
-fn load() -> Result<()> {
-    static LOADED: OnceLock<Result<()>> = OnceLock::new();
-    let load = || {
-        let chosen = env::var_os(FOLDER_SETTING).map(PathBuf::from);
-        let folders = chosen.clone().map_or_else(usual_folders, |folder| vec![folder]);
-        let found = folders.iter().any(|folder| load_from(folder));
-        // SAFETY: it only asks the loader for NVRTC.
-        if (found || chosen.is_none()) && unsafe { sys::is_culib_present() } {
-            return Ok(());
-        }
-        Err(Error::new(format_args!(
-            "NVRTC 12 or 13 was not found; install pip's nvidia-cuda-nvrtc, or set {FOLDER_SETTING} to the folder \
-             of libnvrtc. Looked in {folders:?}"
-        )))
+    let first = |are_builtins: bool| {
+        paths.iter().find_map(|path| {
+            let name = path.file_name()?.to_str()?;
+            let is_nvrtc = name.starts_with("libnvrtc") && name.contains(".so") && !name.contains(".alt");
+            (is_nvrtc && name.contains("builtins") == are_builtins).then(|| open(path))?
+        })
     };
-    LOADED.get_or_init(load).clone()
+    // NVRTC asks the loader for its builtins by bare name, which finds them once they are loaded by path.
+    first(false).inspect(|_| std::mem::forget(first(true)))
 }
 
-struct Program(sys::nvrtcProgram);
+type Program = *mut c_void;
+type Texts = *const *const c_char;
 
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program is live, and destroyed once.
-        let _ = unsafe { result::destroy_program(self.0) };
+/// The functions of `nvrtc.h` that are needed. Each gives 0 on success.
+struct Nvrtc {
+    create: unsafe extern "C" fn(&mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
+    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
+    log: Output,
+    cubin: Output,
+    destroy: unsafe extern "C" fn(&mut Program) -> c_int,
+    describe: unsafe extern "C" fn(c_int) -> *const c_char,
+    _library: Library,
+}
+
+struct Output {
+    size: unsafe extern "C" fn(Program, &mut usize) -> c_int,
+    read: unsafe extern "C" fn(Program, *mut u8) -> c_int,
+}
+
+impl Nvrtc {
+    fn of(library: Library) -> Option<Self> {
+        // SAFETY: the types are those of `nvrtc.h`, and the library stays loaded beside its functions.
+        unsafe {
+            let output = |size: &str, read: &str| {
+                Some(Output { size: *library.get(size).ok()?, read: *library.get(read).ok()? })
+            };
+            Some(Self {
+                create: *library.get("nvrtcCreateProgram").ok()?,
+                compile: *library.get("nvrtcCompileProgram").ok()?,
+                log: output("nvrtcGetProgramLogSize", "nvrtcGetProgramLog")?,
+                cubin: output("nvrtcGetCUBINSize", "nvrtcGetCUBIN")?,
+                destroy: *library.get("nvrtcDestroyProgram").ok()?,
+                describe: *library.get("nvrtcGetErrorString").ok()?,
+                _library: library,
+            })
+        }
+    }
+
+    fn get() -> Result<&'static Self> {
+        static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
+        let load = || {
+            let chosen = env::var_os(FOLDER_SETTING).map(PathBuf::from);
+            let folders = chosen.clone().map_or_else(usual_folders, |folder| vec![folder]);
+            let bare_names = ["libnvrtc.so.13", "libnvrtc.so.12"].iter().filter(|_| chosen.is_none());
+            let in_folders = folders.iter().filter_map(|folder| open_in(folder));
+            in_folders.chain(bare_names.filter_map(|name| open(name.as_ref()))).find_map(Self::of).ok_or_else(|| {
+                Error::new(format_args!(
+                    "NVRTC 12 or 13 was not found; install pip's nvidia-cuda-nvrtc, or set {FOLDER_SETTING} to the \
+                     folder of libnvrtc. Looked in {folders:?}"
+                ))
+            })
+        };
+        LOADED.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 }
 
@@ -79,28 +113,33 @@ pub(super) fn compile(
     (major, minor): (u32, u32),
     options: &[String],
 ) -> Result<Vec<u8>> {
-    load()?;
-    let failure = |error: result::NvrtcError| Error::new(format_args!("NVRTC failed: {:?}", error.0));
-    let (source, file) = (c_string(source)?, c_string(name)?);
-    let options =
-        [&[format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into()], options].concat();
-    options.iter().try_for_each(|option| c_string(option).map(drop))?;
-    let program = Program(result::create_program(&source, Some(&file)).map_err(failure)?);
-    // SAFETY: the program and its source are live, and each buffer has the size that NVRTC asked for.
+    let (nvrtc, source, file) = (Nvrtc::get()?, c_string(source)?, c_string(name)?);
+    let own = [format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into()];
+    let options = own.iter().chain(options).map(|option| c_string(option)).collect::<Result<Vec<_>>>()?;
+    let (options, mut program): (Vec<_>, _) =
+        (options.iter().map(|option| option.as_ptr()).collect(), ptr::null_mut());
+    // SAFETY: the texts outlive the program, which is destroyed once, and each buffer has the size that NVRTC asked
+    // for. NVRTC refuses a program that it could not create.
     unsafe {
-        if let Err(error) = result::compile_program(program.0, &options) {
-            let log = result::get_program_log(program.0).map_err(failure)?;
-            let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
-            return Err(Error::new(format_args!(
-                "{name} does not compile ({:?}):\n{}",
-                error.0,
-                log.trim_end()
-            )));
+        let mut status =
+            (nvrtc.create)(&mut program, source.as_ptr(), file.as_ptr(), 0, ptr::null(), ptr::null());
+        if status == 0 {
+            status = (nvrtc.compile)(program, options.len() as c_int, options.as_ptr());
         }
-        let mut size = 0;
-        sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(failure)?;
-        let mut cubin = vec![0u8; size];
-        sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast::<c_char>()).result().map_err(failure)?;
-        Ok(cubin)
+        let (output, mut size) = (if status == 0 { &nvrtc.cubin } else { &nvrtc.log }, 0);
+        (output.size)(program, &mut size);
+        let mut bytes = vec![0; size];
+        (output.read)(program, bytes.as_mut_ptr());
+        (nvrtc.destroy)(&mut program);
+        if status == 0 {
+            require!(size > 0, "options", "some that give machine code", "others");
+            return Ok(bytes);
+        }
+        let (cause, log) =
+            (CStr::from_ptr((nvrtc.describe)(status)).to_string_lossy(), String::from_utf8_lossy(&bytes));
+        Err(Error::new(format_args!(
+            "{name} does not compile ({cause}):\n{}",
+            log.trim_end_matches(['\0', '\n'])
+        )))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use tch::{Device, Kind};
 
-use super::{Kernel, nvrtc, prepare};
+use super::{Kernel, Module, nvrtc, prepare};
 use crate::error::require;
 use crate::{Error, Result};
 
@@ -140,6 +140,10 @@ impl KernelSource {
         nvrtc::compile(&self.full_text()?, &self.name, capability, &self.options)
     }
 
+    pub(crate) fn load(&self, device: Device) -> Result<Module> {
+        Module::load(&self.name, prepare(device)?, self.parameter_count, |capability| self.cubin(capability))
+    }
+
     /// Compiles and loads the kernel, once per source, constants, type and device: later calls are look-ups.
     /// Kernels stay loaded until the process ends.
     pub fn compile(&self, device: Device) -> Result<Kernel> {
@@ -156,8 +160,7 @@ impl KernelSource {
         if let Some(kernel) = kernels.get(&index) {
             return Ok(*kernel);
         }
-        let kernel =
-            Kernel::load(&self.name, index, self.parameter_count, |capability| self.cubin(capability))?;
+        let kernel = Kernel(Box::leak(Box::new(self.load(device)?)));
         kernels.insert(index, kernel);
         Ok(kernel)
     }

@@ -1,11 +1,12 @@
 //! Streams.
 
 use std::ffi::c_void;
-use std::marker::PhantomData;
+
 use std::ptr;
 
 use tch::{Device, Tensor};
 
+use super::device::DeviceGuard;
 use super::{Event, prepare};
 use crate::Result;
 use crate::error::require;
@@ -65,16 +66,12 @@ impl Stream {
 
     /// Makes this stream and its device current on this thread, until the guard is dropped.
     pub fn enter(self) -> Result<StreamGuard> {
-        let mut guard = StreamGuard {
+        let guard = StreamGuard {
             stream: Self::current(self.device())?,
-            device: self.0.device,
-            this_thread: PhantomData,
+            _device: DeviceGuard::enter(self.0.device)?,
         };
-        // SAFETY: libtorch gave out the stream, so it and its device exist.
-        unsafe {
-            ffi::tch_ops_device_swap(&mut guard.device).check()?;
-            ffi::tch_ops_stream_make_current(self.0).check()?;
-        }
+        // SAFETY: libtorch gave out the stream.
+        unsafe { ffi::tch_ops_stream_make_current(self.0) }.check()?;
         Ok(guard)
     }
 
@@ -125,16 +122,12 @@ impl Stream {
 #[derive(Debug)]
 pub struct StreamGuard {
     stream: Stream,
-    device: i32,
-    this_thread: PhantomData<*const ()>,
+    _device: DeviceGuard,
 }
 
 impl Drop for StreamGuard {
     fn drop(&mut self) {
-        // SAFETY: both were current before, so they exist. If CUDA has failed since, the next call says so.
-        unsafe {
-            let _ = ffi::tch_ops_stream_make_current(self.stream.0).check();
-            let _ = ffi::tch_ops_device_swap(&mut self.device).check();
-        }
+        // SAFETY: it was current before, so it exists. If CUDA has failed since, the next call says so.
+        let _ = unsafe { ffi::tch_ops_stream_make_current(self.stream.0) }.check();
     }
 }

@@ -9,7 +9,7 @@ use super::backward::{Backward, Saves};
 use super::handle::{Handle, c_string};
 use super::{Args, Stack, record};
 use crate::sys::Status;
-use crate::sys::ffi::{self, OperatorTable, Stage};
+use crate::sys::ffi::{self, Cast, OperatorTable, Stage};
 
 use crate::{Error, Result};
 
@@ -64,7 +64,7 @@ type Compute = fn(&Args, &mut [Tensor]) -> Result<()>;
 /// An [`Operator`] without its type.
 pub(crate) struct Definition {
     schema: &'static str,
-    autocast: bool,
+    cast: Cast,
     cpu_scalars: bool,
     /// Whether `outputs` is the whole operator, made of other operators that autograd sees.
     is_composite: bool,
@@ -81,7 +81,7 @@ impl Definition {
     pub const fn of<O: Operator>() -> Self {
         Self {
             schema: O::SCHEMA,
-            autocast: O::AUTOCAST,
+            cast: if O::AUTOCAST { Cast::AllToLow } else { Cast::Never },
             cpu_scalars: O::CPU_SCALARS,
             is_composite: false,
             outputs: O::outputs,
@@ -96,6 +96,11 @@ impl Definition {
 
     pub const fn with_stages(mut self, cpu: Compute, meta: Compute) -> Self {
         (self.cpu, self.meta) = (cpu, meta);
+        self
+    }
+
+    pub const fn autocast(mut self, cast: Cast) -> Self {
+        self.cast = cast;
         self
     }
 
@@ -133,7 +138,7 @@ impl Definition {
         unsafe {
             ffi::tch_ops_operator_register(
                 schema.as_ptr(),
-                self.autocast,
+                self.cast,
                 self.is_composite,
                 &TABLE,
                 definition,

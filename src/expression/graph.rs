@@ -85,6 +85,21 @@ impl Graph {
         last
     }
 
+    /// The nodes that `roots` need, each after its arguments and as late as can be, so that few values wait at a time.
+    pub fn depth_first(&self, roots: &[Id]) -> Vec<Id> {
+        let (mut order, mut is_done) = (vec![], vec![false; self.nodes.len()]);
+        let mut path: Vec<_> = roots.iter().rev().copied().collect();
+        while let Some(&id) = path.last() {
+            if let Some(&argument) = self.nodes[id].1.iter().find(|&&argument| !is_done[argument]) {
+                path.push(argument);
+                continue;
+            }
+            path.pop();
+            order.extend((!std::mem::replace(&mut is_done[id], true)).then_some(id));
+        }
+        order
+    }
+
     /// The gradients of the numbered `inputs`, from pairs of a node and its gradient. Reverse mode adds a few nodes
     /// for each one, so nesting costs no more than length.
     pub fn gradients(&mut self, seeds: &[(Id, Id)], inputs: &[usize]) -> Vec<Id> {

@@ -4,5 +4,5 @@ mod graph;
 mod parser;
 mod program;
 
-pub use graph::Op;
+pub use graph::{Graph, Id, Op};
 pub use program::{Form, Program, Recipe, Reduction};

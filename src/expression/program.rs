@@ -8,6 +8,9 @@ use super::parser::{MAX_INPUTS, parse};
 use crate::error::require;
 use crate::{Error, Result};
 
+/// Each order multiplies the nodes. No second derivative has as many.
+const MAX_NODES: usize = 1 << 18;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reduction {
     Sum,
@@ -114,6 +117,13 @@ impl Recipe {
             let seeds: Vec<_> =
                 outputs.iter().map(|&output| (output, next_input(&mut graph, &mut inputs))).collect();
             outputs = graph.gradients(&seeds, wanted);
+            let nodes = graph.nodes.len();
+            require!(
+                nodes <= MAX_NODES,
+                "expression",
+                "a derivative of at most {MAX_NODES} operations",
+                nodes
+            );
         }
         Ok(Program { recipe: self, graph, inputs, outputs })
     }

@@ -138,8 +138,8 @@ pub fn f_batch_norm<'a>(
         Ok(BatchNorm {
             weight: affine("weight", config.ws_init)?,
             bias: affine("bias", config.bs_init)?,
-            running_mean: path.f_zeros_no_train("running_mean", &[channels])?,
-            running_var: path.f_ones_no_train("running_var", &[channels])?,
+            running_mean: super::buffer(path, "running_mean", &[channels], 0.0)?,
+            running_var: super::buffer(path, "running_var", &[channels], 1.0)?,
             config,
         })
     })

@@ -51,3 +51,8 @@ use panicking;
 fn build<Layer>(name: &str, make: impl FnOnce() -> crate::Result<Layer>) -> crate::Result<Layer> {
     make().map_err(|error| error.within(name))
 }
+
+/// A variable that is saved but not trained, in the store's type. tch's `zeros_no_train` is always f32.
+fn buffer(path: &tch::nn::Path, name: &str, shape: &[i64], value: f64) -> crate::Result<tch::Tensor> {
+    Ok(path.add(name, tch::Tensor::f_full(shape, value, (path.kind(), path.device()))?, false))
+}

@@ -2,12 +2,11 @@
 
 use tch::Tensor;
 
-use super::primitives::arithmetic::sum_to;
 use super::{Builtin, panicking};
 use crate::dispatch::{Args, Backward, Operator, empty, shape, strides};
 use crate::error::require;
 use crate::kernels::gemm;
-use crate::tensor::broadcast::broadcast;
+use crate::tensor::broadcast::{as_one_batch, broadcast, with_rank};
 use crate::tensor::check::{self, widened_for_sum};
 use crate::{Error, Result};
 
@@ -40,16 +39,42 @@ fn as_matrices(a: &Tensor, b: &Tensor, y: &Tensor) -> Result<[Tensor; 3]> {
     ])
 }
 
-/// The gradient of `operand`, which is `left * right` summed over the axes along which it was broadcast.
+/// The gradient of `operand`, which is `left * right` summed over the axes along which it was broadcast. Those become
+/// more of K, so no term of the sum is stored or rounded.
 fn gradient(operand: &Tensor, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    let rank = left.dim().max(right.dim());
+    let (mut left, mut right, lacking) =
+        (with_rank(left, rank)?, with_rank(right, rank)?, rank - operand.dim());
+    let (own, left_sizes, mut restored) = (shape(operand)?, shape(&left)?, vec![]);
+    for axis in (0..rank - 2).rev() {
+        if axis < lacking || own[axis - lacking].equals(1)? && !left_sizes[axis].equals(1)? {
+            left = left.f_movedim(axis as i64, -2)?.f_flatten(-2, -1)?;
+            right = right.f_movedim(axis as i64, -3)?.f_flatten(-3, -2)?;
+            restored.extend(axis.checked_sub(lacking));
+        }
+    }
     let transposed = |matrix: &Tensor| matrix.f_transpose(-2, -1);
     // That of a transposed weight should lie as the weight does.
     let product = if strides(operand)?[operand.dim() - 1].equals(1)? {
-        f_matmul(left, right)?
+        f_matmul(&left, &right)?
     } else {
-        transposed(&f_matmul(&transposed(right)?, &transposed(left)?)?)?
+        transposed(&f_matmul(&transposed(&right)?, &transposed(&left)?)?)?
     };
-    sum_to(&product, &shape(operand)?)
+    Ok(restored.iter().rev().try_fold(product, |product, &axis| product.f_unsqueeze(axis as i64))?)
+}
+
+/// Gives `compute` the operands and the result as matrices, unless one is empty.
+fn run(args: &Args, y: &mut Tensor, compute: fn([Tensor; 3]) -> Result<()>) -> Result<()> {
+    let (a, b) = (args.tensor("a")?, args.tensor("b")?);
+    if a.numel() == 0 || b.numel() == 0 {
+        return Ok(y.f_zero_().map(drop)?);
+    }
+    compute(as_matrices(a, b, y)?)
+}
+
+fn on_cpu(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let terms = a.size()[a.dim() - 1];
+    Ok(widened_for_sum(a, terms)?.f_matmul(&widened_for_sum(b, terms)?)?)
 }
 
 pub struct Matmul;
@@ -84,16 +109,15 @@ impl Operator for Matmul {
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         let (a, b) = (args.tensor("a")?, args.tensor("b")?);
-        let terms = a.size()[a.dim() - 1];
-        Ok(outputs[0].f_copy_(&widened_for_sum(a, terms)?.f_matmul(&widened_for_sum(b, terms)?)?)?)
+        // With a batch, libtorch's own rule would repeat the shared operand.
+        if a.dim().max(b.dim()) <= 2 {
+            return Ok(outputs[0].f_copy_(&on_cpu(a, b)?)?);
+        }
+        run(args, &mut outputs[0], |matrices| as_one_batch(&matrices, |a, b| on_cpu(&a, &b)))
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        let (a, b) = (args.tensor("a")?, args.tensor("b")?);
-        if a.numel() == 0 || b.numel() == 0 {
-            return Ok(outputs[0].f_zero_().map(drop)?);
-        }
-        gemm::matmul(as_matrices(a, b, &outputs[0])?)
+        run(args, &mut outputs[0], gemm::matmul)
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
@@ -105,9 +129,6 @@ impl Operator for Matmul {
             pass.set("a", if is_row { by_a.f_squeeze_dim(0)? } else { by_a })?;
         }
         if pass.needs("b")? {
-            // A shared `b` sums over the batch within one product.
-            let [a, grad] =
-                if b.dim() == 2 { [a.f_flatten(0, -2)?, grad.f_flatten(0, -2)?] } else { [a, grad] };
             let by_b = gradient(&b, &a.f_transpose(-2, -1)?, &grad)?;
             pass.set("b", if is_column { by_b.f_squeeze_dim(1)? } else { by_b })?;
         }

@@ -20,6 +20,7 @@ use tch::Tensor;
 use crate::Result;
 use crate::dispatch::{Args, Definition, Operator, Value, exactly};
 use crate::kernels::inspection;
+use crate::sys::ffi::Cast;
 
 /// Once. If another copy of this crate in the process came first, its operators serve.
 pub(crate) fn register_all() -> Result<()> {
@@ -58,11 +59,11 @@ trait Builtin: Operator {
 }
 
 macro_rules! operators {
-    ($($operator:ty $(: $how:ident)?,)*) => {
+    ($($operator:ty $(: $how:ident($($setting:expr)?))?,)*) => {
         $(impl Builtin for $operator {
             fn definition() -> &'static Definition {
                 static DEFINITION: Definition = Definition::of::<$operator>()
-                    .with_stages(on_cpu::<$operator>, on_meta::<$operator>)$(.$how())?;
+                    .with_stages(on_cpu::<$operator>, on_meta::<$operator>)$(.$how($($setting)?))?;
                 &DEFINITION
             }
         })*
@@ -72,9 +73,9 @@ macro_rules! operators {
 }
 
 operators! {
-    batch_norm::Train<false>,
+    batch_norm::Train<false>: autocast(Cast::ResidualLikeFirst),
     batch_norm::Train<true>,
-    batch_norm::Eval<false>,
+    batch_norm::Eval<false>: autocast(Cast::ResidualLikeFirst),
     batch_norm::Eval<true>,
     batch_norm::Gradients<false>,
     batch_norm::Gradients<true>,
@@ -86,22 +87,22 @@ operators! {
     conv::Conv2d,
     conv::Depthwise,
     conv::ConvBackward,
-    irnn::Irnn,
+    irnn::Irnn: autocast(Cast::AllLikeFirst),
     irnn::IrnnBackward,
-    map::Map,
-    map::MapReduce,
+    map::Map: autocast(Cast::AllToWidest),
+    map::MapReduce: autocast(Cast::AllToWidest),
     map::derivative::Gradient,
     map::derivative::Ties,
     primitives::arithmetic::Relu,
     primitives::arithmetic::Log,
     primitives::arithmetic::Exp,
-    primitives::arithmetic::Add,
-    primitives::arithmetic::Sub,
-    primitives::arithmetic::Mul,
-    primitives::arithmetic::Pow,
+    primitives::arithmetic::Add: autocast(Cast::AllToWidest),
+    primitives::arithmetic::Sub: autocast(Cast::AllToWidest),
+    primitives::arithmetic::Mul: autocast(Cast::AllToWidest),
+    primitives::arithmetic::Pow: autocast(Cast::AllToWidest),
     primitives::arithmetic::Sum,
     primitives::arithmetic::Amax,
-    primitives::movement::Reshape: composite,
+    primitives::movement::Reshape: composite(),
     primitives::movement::Permute,
     primitives::movement::Slice,
     ncrelu::Ncrelu,

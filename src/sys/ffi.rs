@@ -6,7 +6,7 @@ use torch_sys::C_tensor;
 
 use super::Status;
 pub(crate) use super::abi::bridge::*;
-use super::abi::launch::Target;
+use super::abi::launch::{Module, ModuleLaunch, Target};
 
 /// A C++ object that Rust only points to.
 pub(crate) type Handle = *mut c_void;
@@ -58,7 +58,7 @@ unsafe extern "C" {
 
     pub fn tch_ops_operator_register(
         schema: *const c_char,
-        autocast: bool,
+        cast: Cast,
         composite: bool,
         table: &'static OperatorTable,
         definition: *const c_void,
@@ -115,7 +115,8 @@ pub(crate) use cuda_functions;
 
 cuda_functions! {
     fn tch_ops_device_prepare(device: i64);
-    fn tch_ops_device_swap(device: &mut i32);
+    fn tch_ops_device_enter(device: &mut i32);
+    fn tch_ops_device_restore(device: i32);
     fn tch_ops_stream_current(device: i32, stream: &mut StreamId);
     fn tch_ops_stream_pooled(device: i32, high_priority: bool, stream: &mut StreamId);
     fn tch_ops_stream_make_current(stream: StreamId);
@@ -137,6 +138,11 @@ cuda_functions! {
     fn tch_ops_graph_replay(graph: Handle);
     fn tch_ops_graph_free(graph: Handle);
     fn tch_ops_describe_card(target: &mut Target);
+    fn tch_ops_device_capability(device: i32, major: &mut i32, minor: &mut i32);
+    fn tch_ops_module_load(cubin: *const u8, name: *const c_char, device: i32, module: &mut Module);
+    fn tch_ops_module_parameter_size(module: &Module, index: usize, size: &mut i64);
+    fn tch_ops_module_launch(module: &Module, launch: &ModuleLaunch, is_captured: &mut bool);
+    fn tch_ops_module_unload(module: &Module);
     fn tch_ops_for_each_kernel(visit: extern "C" fn(*mut c_void, *const c_char), state: *mut c_void);
     fn tch_ops_report_launch(name: *const c_char, tensors: *const c_void);
 }

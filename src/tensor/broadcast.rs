@@ -19,6 +19,35 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Option<Dims>> {
     Ok(Some(common))
 }
 
+/// A view with leading axes of size 1.
+pub fn with_rank(tensor: &Tensor, rank: usize) -> Result<Tensor> {
+    Ok((tensor.dim()..rank).try_fold(tensor.shallow_clone(), |tensor, _| tensor.f_unsqueeze(0))?)
+}
+
+/// `y = a * b` for matrices that are not empty, by a `product` of `[B,M,K]` and `[B,K,N]`. A batch axis that only one
+/// operand has becomes more of M or N, so the other is not repeated.
+pub fn as_one_batch(
+    [a, b, y]: &[Tensor; 3],
+    product: impl FnOnce(Tensor, Tensor) -> Result<Tensor>,
+) -> Result<()> {
+    let (a, b, sizes) = (with_rank(a, y.dim())?, with_rank(b, y.dim())?, y.size());
+    let (a_sizes, b_sizes, m, n) = (a.size(), b.size(), y.dim() as i64 - 2, y.dim() as i64 - 1);
+    let axes = |owners: [bool; 2]| -> Vec<i64> {
+        (0..m)
+            .filter(|&axis| {
+                [&a_sizes, &b_sizes].map(|own| own[axis as usize] == sizes[axis as usize]) == owners
+            })
+            .collect()
+    };
+    let [shared, rows, columns] = [[true, true], [true, false], [false, true]].map(axes);
+    let (batch, depth) = (shared.iter().map(|&axis| sizes[axis as usize]).product(), a_sizes[n as usize]);
+    let a = a.f_permute([&shared[..], &columns, &rows, &[m, n]].concat())?.f_reshape([batch, -1, depth])?;
+    let b =
+        b.f_permute([&shared[..], &rows, &[m], &columns, &[n]].concat())?.f_reshape([batch, depth, -1])?;
+    let mut y = y.f_permute([&shared[..], &rows, &[m], &columns, &[n]].concat())?;
+    Ok(y.f_copy_(&product(a, b)?.f_reshape(y.size())?)?)
+}
+
 /// The axes of `shape` that `output` lacks.
 pub fn reduced_axes(shape: &[i64], output: &Tensor) -> Vec<bool> {
     let sizes = output.size();

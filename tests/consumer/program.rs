@@ -6,6 +6,7 @@ use tch::{CModule, Cuda, Device, Kind, Reduction, Tensor};
 fn main() {
     let fixtures = std::env::args().nth(1).expect("the folder of the fixtures");
     tch_ops::init();
+    assert!(tch_ops::build_info().has_cuda, "{:?}", tch_ops::build_info());
     let libraries = std::fs::read_to_string("/proc/self/maps").unwrap();
     assert!(libraries.contains("libtorch_cuda.so"), "the linker dropped CUDA");
     let wants_gpu = std::env::var("TCH_OPS_REQUIRE_CUDA").is_ok_and(|value| value == "1");

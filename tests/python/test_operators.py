@@ -24,6 +24,7 @@ CASES = {
     "shift": lambda n, t: (ops.shift.default, (t(n, 3, 4, 5), shifts(t), [1, 0])),
     "shift_conv2d": lambda n, t: (ops.shift_conv2d.default, (t(n, 3, 4, 5), t(2, 3), t(2), shifts(t), [2, 1])),
     "matmul": lambda n, t: (ops.matmul.default, (t(n, 3, 4), t(4, 5))),
+    "matmul_broadcast": lambda n, t: (ops.matmul.default, (t(n, 2, 3, 4), t(2, 4, 5))),
     "matmul_vector": lambda n, t: (ops.matmul.default, (t(n, 4), t(4))),
     **{
         name: lambda n, t, name=name: (getattr(ops, name).default, (leaf(t(n, 3).exp()),))
@@ -174,6 +175,66 @@ def test_out_overloads_are_scripted_exported_and_compiled(name, device):
             _, (x, *_), out = make_out(name, batch, device)
             form(x, out)
             assert torch.equal(out, operator.overloadpacket.default(x, *rest))
+
+
+@pytest.mark.parametrize("name", OUT_CASES)
+@pytest.mark.parametrize("negated", ["out", "x", "both"])
+def test_out_overloads_take_negated_views(name, negated, device):
+    operator, (x, *rest), out = make_out(name, 2, device)
+    x = torch._neg_view(x) if negated != "out" else x
+    out = torch._neg_view(out) if negated != "x" else out
+    operator(x, *rest, out=out)
+    assert torch.equal(out, operator.overloadpacket.default(x.resolve_neg(), *rest))
+    with pytest.raises(RuntimeError, match="tch_ops::.*`out`.*Complex"):
+        operator(x, *rest, out=out.to(torch.complex64).conj())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_func_grad_and_vmap_give_per_sample_gradients(name, device):
+    operator, arguments = make(name, 2, device)
+    leaves, structure = tree_flatten(arguments)
+    places = [i for i, value in enumerate(leaves) if torch.is_tensor(value) and value.requires_grad]
+
+    def loss(*inputs):
+        given = dict(zip(places, inputs, strict=True))
+        y = operator(*structure.unflatten([given.get(i, value) for i, value in enumerate(leaves)]))
+        return tree_leaves(y)[0].sin().sum()
+
+    x, *rest = [leaves[i].detach() for i in places]
+    samples = torch.stack([x, x.flip(-1), x / 2], 1)
+    gradients = torch.func.grad(loss, argnums=tuple(range(len(places))))
+    per_sample = torch.func.vmap(gradients, in_dims=(1, *[None] * len(rest)))
+    for i, got in enumerate(zip(*per_sample(samples, *rest), strict=True)):
+        inputs = [leaf(tensor) for tensor in (samples[:, i], *rest)]
+        torch.testing.assert_close(got, torch.autograd.grad(loss(*inputs), inputs))
+
+
+def test_func_transforms_nest(device):
+    x, weight = torch.randn(2, 3, 2, 5, 4, device=device).double(), torch.randn(3, 2, 3, 3, device=device).double()
+
+    def results(conv2d):
+        def loss(weight, x):
+            return conv2d(x, weight).sin().sum()
+
+        over_samples = torch.func.vmap(torch.func.vmap(conv2d, (0, None)), (0, None))
+        return [
+            over_samples(x, weight),
+            torch.func.grad(lambda w: torch.func.grad(loss)(w, x[0]).square().sum())(weight),
+            torch.func.grad(lambda w: over_samples(x, w).square().sum())(weight),
+            torch.func.jacrev(conv2d)(x[0, 0], weight),
+            torch.func.vmap(lambda w: torch.func.vmap(lambda s: s * conv2d(x[0], w))(x[0, :, 0, 0, 0]))(
+                torch.stack([weight, -weight])
+            ),
+        ]
+
+    torch.testing.assert_close(results(ops.conv2d), results(torch.conv2d))
+    assert torch.func.vmap(ops.conv2d, (0, None))(x[:0], weight).shape == (0, 3, 3, 3, 2)
+
+
+def test_an_image_without_a_batch_axis_passes_opcheck_and_keeps_its_layout(device):
+    x, weight = leaf(torch.randn(5, 6, 4, device=device).movedim(-1, 0)), leaf(torch.randn(4, 1, 3, 3, device=device))
+    assert set(torch.library.opcheck(ops.depthwise_conv2d.default, (x, weight)).values()) == {"SUCCESS"}
+    assert ops.depthwise_conv2d(x, weight).stride() == (1, 16, 4)
 
 
 def test_forward_mode_is_an_error(device):

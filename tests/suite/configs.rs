@@ -101,30 +101,35 @@ fn assert_exact(what: &str, got: &Results, expected: &Results) {
     }
 }
 
-/// A tolerance would hide one lost tap among hundreds, so whole numbers must come out exact.
-fn check(case: &Case, kind: Kind, values: fn(Tensor) -> Tensor) {
+fn check_rounded(case: &Case, kind: Kind, values: fn(Tensor) -> Tensor) {
     let inputs: Vec<_> =
         case.tensors(kind, CUDA, 0).iter().map(|input| leaf(&values(input.detach()))).collect();
     check_each_config(case, &inputs, values, |what, got, expected| case.compare(what, got, expected));
+}
+
+/// A tolerance would hide one lost tap among hundreds, so whole numbers must come out exact.
+fn check_whole(case: &Case, kind: Kind) {
     let Some(inputs) = case.whole_tensors(kind, CUDA) else { return };
-    check_each_config(
-        case,
-        &inputs,
-        |incoming| incoming.round().clamp(-1, 1),
-        |what, got, expected| assert_exact(what, got, expected),
-    );
+    check_each_config(case, &inputs, |incoming| incoming.round().clamp(-1, 1), assert_exact);
 }
 
 #[apply(all_rows)]
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn each_config_matches_the_reference(#[case] case: Case) {
     let shared = share_gpu();
-    KINDS.into_iter().for_each(|kind| check(&case, kind, |values| values));
+    for kind in KINDS {
+        check_rounded(&case, kind, |values| values);
+        check_whole(&case, kind);
+    }
     drop(shared);
     if matches!(case.operator, "matmul" | "conv2d" | "shift_conv2d") {
         let (_gpu, _tf32) = (own_gpu(), Tf32::ON.enter().unwrap());
-        // Values that bf16 holds are exact in TF32, so the results must have the accuracy of f32.
-        check(&case, Kind::Float, |values| values.to_kind(Kind::BFloat16).to_kind(Kind::Float));
+        check_whole(&case, Kind::Float);
+        // Values that bf16 holds are exact in TF32, so the results must have the accuracy of f32. But tensor cores
+        // truncate as they add, which shows in a long K that is forced into one split.
+        if case.inputs[0].shape.last() < Some(&10_000) {
+            check_rounded(&case, Kind::Float, |values| values.to_kind(Kind::BFloat16).to_kind(Kind::Float));
+        }
     }
 }
 

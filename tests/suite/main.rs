@@ -1,6 +1,7 @@
 //! The one integration-test binary: each binary embeds every kernel.
 
 mod autograd;
+mod build;
 mod cases;
 mod choices;
 mod configs;
@@ -8,9 +9,10 @@ mod cuda;
 mod custom_operator;
 mod endurance;
 mod generic;
-
 mod large;
 mod layers;
+mod memory;
+mod mixed_types;
 mod models;
 mod ops;
 mod precision;

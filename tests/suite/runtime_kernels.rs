@@ -145,3 +145,18 @@ fn a_graph_captures_a_launch_and_its_first_compile() {
     graph.replay().unwrap();
     assert_eq!(values(&out), [15.0; 2]);
 }
+
+#[test]
+#[cfg_attr(not(cuda), ignore = "needs NVRTC")]
+fn nvrtc_is_found_under_the_names_of_pytorchs_zip() {
+    assert!(axpy_source(Kind::Float).cubin((9, 0)).unwrap().starts_with(b"\x7fELF"));
+    let (folder, maps) = (tempfile::tempdir().unwrap(), std::fs::read_to_string("/proc/self/maps").unwrap());
+    for path in
+        maps.lines().filter(|line| line.contains("/libnvrtc")).map(|line| &line[line.find('/').unwrap()..])
+    {
+        let hashed = path.rsplit('/').next().unwrap().replacen(".so", "-b51b459d.so", 1);
+        // Each library has several lines.
+        let _ = std::os::unix::fs::symlink(path, folder.path().join(hashed));
+    }
+    in_own_process(&[("TCH_OPS_NVRTC_DIR", folder.path().to_str().unwrap())]);
+}

@@ -67,22 +67,22 @@ fn a_required_gpu_is_there() {
     assert!(!is_required || stream.is_ok(), "TCH_OPS_REQUIRE_CUDA=1, but: {stream:?}");
 }
 
-/// Runs the tests that the arguments select in a process of their own.
-fn passes_in_child(arguments: &[&str], settings: &[(&str, &str)]) {
+/// Runs the calling test again in a process of its own, and gives what that printed. In that process it gives `None`.
+pub fn output_of_own_process(settings: &[(&str, &str)]) -> Option<String> {
+    if std::env::var_os("TCH_OPS_TEST_CHILD").is_some() {
+        return None;
+    }
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(arguments).env("TCH_OPS_TEST_CHILD", "1").envs(settings.iter().copied());
-    let output = command.output().unwrap();
+    command.args(["--include-ignored", "--exact", &test_name()]).env("TCH_OPS_TEST_CHILD", "1");
+    let output = command.envs(settings.iter().copied()).output().unwrap();
     let log = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && log.contains(" passed") && !log.contains(" 0 passed"), "{log}");
+    assert!(output.status.success() && log.contains(" 1 passed"), "{log}");
+    Some(log.into_owned())
 }
 
-/// Runs the calling test again in a process of its own, and returns whether this is that process.
+/// [`output_of_own_process`], returning whether this is that process.
 pub fn in_own_process(settings: &[(&str, &str)]) -> bool {
-    let is_child = std::env::var_os("TCH_OPS_TEST_CHILD").is_some();
-    if !is_child {
-        passes_in_child(&["--include-ignored", "--exact", &test_name()], settings);
-    }
-    is_child
+    output_of_own_process(settings).is_none()
 }
 
 /// [`in_own_process`], with libtorch's generator seeded, for a test that depends on a layer's start values.
@@ -177,7 +177,24 @@ pub fn keep_gpu_busy() {
     (0..100).for_each(|_| drop(x.sin()));
 }
 
-pub fn resident_bytes() -> i64 {
+fn process_bytes(field: &str) -> i64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<i64>().unwrap() * 1024
+    status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse::<i64>().unwrap() * 1024
+}
+
+pub fn resident_bytes() -> i64 {
+    process_bytes("VmRSS:")
+}
+
+/// The most that `work` adds to the device's memory. For a test in its own process.
+pub fn peak_bytes(device: Device, work: impl FnOnce()) -> i64 {
+    if device == CPU {
+        let before = resident_bytes();
+        work();
+        return process_bytes("VmHWM:") - before;
+    }
+    tch_ops::cuda::reset_peak_memory(device).unwrap();
+    let before = tch_ops::cuda::memory_stats(device).unwrap().allocated;
+    work();
+    (tch_ops::cuda::memory_stats(device).unwrap().peak_allocated - before) as i64
 }

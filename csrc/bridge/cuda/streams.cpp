@@ -25,12 +25,14 @@ Error tch_ops_device_prepare(int64_t device) {
   });
 }
 
-Error tch_ops_device_swap(int32_t* device) {
-  return guarded([&] {
-    int32_t before = c10::cuda::current_device();
-    c10::cuda::set_device(*device);
-    *device = before;
-  });
+// Exchanges the current device with `device`.
+Error tch_ops_device_enter(int32_t* device) {
+  return guarded([&] { *device = c10::cuda::ExchangeDevice(*device); });
+}
+
+// Makes no context on a device that has none, as libtorch's own guards make none.
+Error tch_ops_device_restore(int32_t device) {
+  return guarded([&] { C10_CUDA_CHECK(c10::cuda::MaybeSetDevice(device)); });
 }
 
 Error tch_ops_stream_current(int32_t device, StreamId* stream) {

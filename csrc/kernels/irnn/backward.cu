@@ -71,8 +71,10 @@ __device__ __forceinline__ void scan_strip(const BackwardParams& p, int64_t samp
       for (int k = 0; k < kVector; ++k) {
         const int i = Reverse ? kVector - 1 - k : k;
         Acc<T>& next = later[Vertical ? i : 0];
-        weight_sum += next * states[i], bias_sum += next;
-        next = values[i] = states[i] <= 0 ? 0 : values[i] + weight * next;
+        // A step that is masked, or past the end, adds nothing, even beside an infinity.
+        if (next != 0) weight_sum += next * states[i], values[i] += weight * next;
+        bias_sum += next;
+        next = values[i] = states[i] <= 0 ? 0 : values[i];
       }
       store(place, narrow<T>(values));
     });

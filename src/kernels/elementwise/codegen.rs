@@ -1,52 +1,12 @@
 //! Writes a program as CUDA.
 
-use std::fmt::Write;
-
 use tch::Kind;
 
+use super::formula::statements;
+use crate::Result;
 use crate::cuda::KernelSource;
-use crate::expression::{Op, Program, Reduction};
+use crate::expression::{Program, Reduction};
 use crate::sys::abi::elementwise::{Operand, Role};
-
-fn formula(op: Op, arguments: &[usize]) -> String {
-    let template = match op {
-        Op::Input(index) => return format!("x[{index}]"),
-        Op::Number(bits) => return format!("A(__longlong_as_double({bits:#x}ull))"),
-        Op::Scale => "scale",
-        Op::Round => "A(T(#0))",
-        Op::Neg => "-#0",
-        Op::Abs => "fabs(#0)",
-        Op::Sign => "(#0 > 0) - (#0 < 0)",
-        Op::Sqrt => "sqrt(#0)",
-        Op::Rsqrt => "rsqrt(#0)",
-        Op::Exp => "exp(#0)",
-        Op::Expm1 => "expm1(#0)",
-        Op::Log => "log(#0)",
-        Op::Log1p => "log1p(#0)",
-        Op::Sin => "sin(#0)",
-        Op::Cos => "cos(#0)",
-        Op::Tanh => "tanh(#0)",
-        Op::Sigmoid => "1 / (1 + exp(-#0))",
-        Op::Erf => "erf(#0)",
-        Op::Relu => "#0 <= 0 ? A(0) : #0",
-        Op::Add => "#0 + #1",
-        Op::Sub => "#0 - #1",
-        Op::Mul => "#0 * #1",
-        Op::Div => "#0 / #1",
-        Op::Pow => "pow(#0, #1)",
-        Op::Min => "smaller(#0, #1)",
-        Op::Max => "larger(#0, #1)",
-        Op::Less => "#0 < #1",
-        Op::AtMost => "#0 <= #1",
-        Op::Equal => "#0 == #1",
-        Op::Unequal => "#0 != #1",
-        Op::Where => "#0 != 0 ? #1 : #2",
-    };
-    arguments
-        .iter()
-        .enumerate()
-        .fold(template.into(), |text, (i, id)| text.replace(&format!("#{i}"), &format!("v{id}")))
-}
 
 /// NVRTC finds no files, so the loop and what it includes are pasted in.
 fn header() -> String {
@@ -82,39 +42,31 @@ impl Variant {
         }
     }
 
-    pub fn source(&self, program: &Program, kind: Kind) -> KernelSource {
+    pub fn source(&self, program: &Program, kind: Kind) -> Result<KernelSource> {
         // Without fused multiply-adds, the backward pass finds bit for bit the maximum that the forward pass took.
-        KernelSource::new("map", self.text(program))
+        Ok(KernelSource::new("map", self.text(program)?)
             .element(kind)
             .parameter_count(1)
             .option("--fmad=false")
-            .option("-default-device")
+            .option("-default-device"))
     }
 
-    fn text(&self, program: &Program) -> String {
+    fn text(&self, program: &Program) -> Result<String> {
         /// A longer function is called for each element, so that its compile time is paid once.
         const MOST_INLINED: usize = 60;
         let (inputs, outputs) = self.operands.split_at(program.inputs);
-        let roots: Vec<_> = program
+        let wanted = program
             .outputs
             .iter()
-            .zip(outputs)
-            .filter(|(_, output)| output.0 != Role::Absent)
-            .map(|(&root, _)| root)
-            .collect();
-        let (used, mut body) = (program.graph.last_uses(&roots), String::new());
-        for (id, (op, arguments)) in
-            program.graph.nodes.iter().enumerate().filter(|&(id, _)| used[id].is_some())
-        {
-            let _ = writeln!(body, "    const A v{id} = {};", formula(*op, arguments));
-        }
-        for (index, root) in program.outputs.iter().enumerate().filter(|&(_, &root)| used[root].is_some()) {
-            let _ = writeln!(body, "    y[{index}] = v{root};");
-        }
+            .copied()
+            .enumerate()
+            .filter(|&(index, _)| outputs[index].0 != Role::Absent);
+        let body = statements(&program.graph, &wanted.collect::<Vec<_>>())?;
+        let is_short = body.lines().count() <= MOST_INLINED && !body.contains("kSteps");
         let mask = |operands: &[(Role, bool, bool)], test: fn(&(Role, bool, bool)) -> bool| {
             operands.iter().rev().fold(0u64, |mask, operand| mask << 1 | u64::from(test(operand)))
         };
-        format!(
+        Ok(format!(
             r#"{header}
 using namespace tch_ops::elementwise;
 struct Formula {{
@@ -143,11 +95,11 @@ extern "C" __global__ __launch_bounds__(kThreads) void map(const __grid_constant
             },
             mask(inputs, |input| input.2),
             mask(inputs, |input| input.0 == Role::Constant),
-            if body.lines().count() <= MOST_INLINED { "__forceinline__" } else { "__noinline__" },
+            if is_short { "__forceinline__" } else { "__noinline__" },
             self.operands.len(),
             if self.is_vectorized { "16 / sizeof(scalar_t)" } else { "1" },
             header = header(),
-        )
+        ))
     }
 }
 
@@ -177,9 +129,33 @@ mod tests {
         for (kind, is_vectorized) in [(Kind::BFloat16, true), (Kind::Float, true), (Kind::Double, false)] {
             let cubin = Variant::new(&operands, Reduction::Max, is_vectorized, 3)
                 .source(&program, kind)
+                .unwrap()
                 .cubin((9, 0))
                 .unwrap();
             assert!(cubin.starts_with(b"\x7fELF"));
+        }
+    }
+
+    /// Statements for these would take minutes.
+    #[test]
+    fn the_longest_expressions_and_their_derivatives_are_tables_that_compile() {
+        for term in ["pow(a,#)+", "sin(a*#)*", "a/#/"] {
+            let mut expression = String::new();
+            for number in 3.. {
+                if expression.len() > 4080 {
+                    break;
+                }
+                expression += &term.replace('#', &number.to_string());
+            }
+            let recipe = Recipe::new(&(expression + "b"), 2, Form::Plain);
+            let program =
+                Recipe { derivatives: vec![vec![0, 1], vec![0, 1, 2]], ..recipe }.program().unwrap();
+            let operands = [Operand { role: Role::Memory, lane: 1, ..Default::default() }; 8];
+            let variant = Variant::new(&operands, Reduction::Sum, true, 1);
+            assert!(variant.text(&program).unwrap().contains("kSteps"));
+            assert!(
+                variant.source(&program, Kind::Float).unwrap().cubin((9, 0)).unwrap().starts_with(b"\x7fELF")
+            );
         }
     }
 }

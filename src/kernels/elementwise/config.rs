@@ -11,6 +11,8 @@ use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, type_name};
 use crate::sys::abi::elementwise::{Axes, Divisor, Function, MAX_RANK, Operand, Role, THREADS, Tiling};
 use crate::tensor::broadcast::LoopAxis;
 
+const MOST_PARTIALS: i64 = 1 << 22;
+
 pub fn check_rank(rank: usize) -> Result<()> {
     require!(rank as i64 <= MAX_RANK, "x", "at most {MAX_RANK} axes that cannot be merged", rank);
     Ok(())
@@ -178,7 +180,10 @@ impl ElementwiseProblem {
         } else {
             (steps * kept_blocks / (8 * TUNED_SMS)).clamp(1, longest)
         };
-        let splits = ceil_div(steps, split_steps);
+        // Partial results must not grow with a broadcast shape.
+        let results = kept.count * if reduces_fastest { 1 } else { vector };
+        let most_splits = if reduces { (MOST_PARTIALS / results).max(1) } else { steps };
+        let splits = ceil_div(steps, split_steps).min(most_splits);
         let split_length = ceil_div(steps, splits) * sharers;
         let [kept_blocks, keepers, sharers] =
             [kept_blocks, keepers, sharers].map(|n| n.try_into().unwrap_or(u32::MAX));

@@ -1,16 +1,14 @@
 //! One launch, of a function that was compiled ahead of time or of an expression that NVRTC compiles now.
 
-use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::{LazyLock, Mutex, PoisonError};
 
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
 
-use super::Job;
 use super::codegen::Variant;
 use super::config::{ElementwiseConfig, ElementwiseProblem, check_rank};
+use super::{Job, cache};
 use crate::Result;
-use crate::cuda::{Grid, Kernel};
+use crate::cuda::Grid;
 use crate::error::require;
 use crate::expression::{Form, Recipe, Reduction};
 use crate::kernels::choice::choose;
@@ -51,19 +49,6 @@ fn precompiled(job: &Job, reduces: bool) -> Option<(Function, &[usize])> {
         is_wide(index) == (*form == Form::Selected && index == 2 && job.kind != accumulator(job.kind))
     });
     wide_as_expected.then(|| (name, derivatives.first().map_or(&[][..], Vec::as_slice)))
-}
-
-fn compiled(job: &Job, variant: Variant) -> Result<Kernel> {
-    type Key = (Recipe, Variant, Kind, Device);
-    static KERNELS: LazyLock<Mutex<HashMap<Key, Kernel>>> = LazyLock::new(Mutex::default);
-    let kernels = || KERNELS.lock().unwrap_or_else(PoisonError::into_inner);
-    let key = (job.program.recipe.clone(), variant, job.kind, job.outputs[0].device());
-    if let Some(&kernel) = kernels().get(&key) {
-        return Ok(kernel);
-    }
-    let kernel = key.1.source(&job.program, job.kind).compile(key.3)?;
-    kernels().insert(key, kernel);
-    Ok(kernel)
 }
 
 pub struct Launch<'a> {
@@ -145,19 +130,20 @@ impl<'a> Launch<'a> {
             if target.is_simulated != 0 {
                 return Ok(());
             }
-            let kernel = compiled(
-                job,
-                Variant::new(&operands, job.reduction, config.vector > 1, config.small_rank()),
-            )?;
+            let variant = Variant::new(&operands, job.reduction, config.vector > 1, config.small_rank());
+            let module = cache::module(job, variant)?;
             let grid = Grid {
                 blocks: [config.blocks() as u64, 1, 1],
                 threads: [tiling.keepers * tiling.sharers, 1, 1],
                 shared_bytes: 0,
             };
             // SAFETY: the kernel was generated for these operands, and the config made from their sizes and strides.
-            return unsafe {
-                kernel.launch_with_struct(grid, &[words(&[tiling]), words(&operands)].concat())
-            };
+            unsafe { module.launch_with_struct(grid, &[words(&[tiling]), words(&operands)].concat()) }?;
+            // Unloading waits for the GPU, which must not happen during a capture.
+            if !module.is_captured() {
+                cache::trim();
+            }
+            return Ok(());
         };
         if !places.is_empty() {
             let own = operands.split_off(job.inputs.len());

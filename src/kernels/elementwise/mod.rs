@@ -1,8 +1,10 @@
 //! Expressions and reductions: one pass over the data if the outputs allow it, and small launches that finish the
 //! reductions.
 
+mod cache;
 mod codegen;
 mod config;
+mod formula;
 mod launch;
 
 use std::sync::Arc;
@@ -131,14 +133,18 @@ fn finish(job: &Job, partials: Tensor, output: &Tensor, target: &Target) -> Resu
     .run(Some(function), target)
 }
 
-/// Groups the reduced outputs into passes. Outputs share one if the axes that they all lack shrink the data enough.
+/// Groups the reduced outputs into passes. Outputs share one if the axes that they all lack shrink the data enough,
+/// and leave partial results no larger than the tensors.
 fn groups(job: &Job, axes: &[Option<Vec<bool>>]) -> Vec<(Vec<bool>, Vec<usize>)> {
     let mut groups: Vec<(Vec<bool>, Vec<usize>)> = vec![];
+    let most_kept = job.inputs.iter().map(Tensor::numel).fold(1 << 20, usize::max) as i64;
     for (index, own) in axes.iter().enumerate().filter_map(|(index, own)| Some((index, own.as_ref()?))) {
         let shared = |other: &[bool]| other.iter().zip(own).map(|(a, b)| a & b).collect::<Vec<_>>();
         let shrinks = |axes: Vec<bool>| {
-            job.shape.iter().zip(axes).map(|(&size, reduced)| if reduced { size } else { 1 }).product::<i64>()
-                >= 32
+            let count = |reduced: bool| -> i64 {
+                job.shape.iter().zip(&axes).filter(|axis| *axis.1 == reduced).map(|axis| axis.0).product()
+            };
+            count(true) >= 32 && count(false) <= most_kept
         };
         match groups.iter_mut().find(|(other, _)| other == own || shrinks(shared(other))) {
             Some(group) => *group = (shared(&group.0), [&group.1[..], &[index]].concat()),

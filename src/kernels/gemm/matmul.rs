@@ -5,7 +5,8 @@ use tch::Tensor;
 use super::{Digit, GemmData, GemmProblem, Index, Operand, Output};
 use crate::Result;
 use crate::kernels::Machine;
-use crate::tensor::broadcast::{broadcast_strides, merged_axes};
+use crate::kernels::target::scratch;
+use crate::tensor::broadcast::{as_one_batch, broadcast_strides, merged_axes};
 
 /// The batch axes of `a`, `b` and `y`, fastest first, merged where all three allow it.
 fn batch_axes(tensors: &[Tensor; 3]) -> Vec<(i64, [i64; 3])> {
@@ -21,24 +22,34 @@ fn digits(matrix: &Tensor) -> [Digit; 2] {
     [2, 1].map(|back| Digit::new(sizes[sizes.len() - back], strides[sizes.len() - back]))
 }
 
+/// Adds a batch axis to the index of an operand and of the result, if both keep one stride, as TMA needs.
+fn lengthen(indices: [&mut Index; 2], size: i64, strides: [i64; 2]) -> bool {
+    let longer = [0, 1].map(|i| Index([indices[i].0[0], Digit::new(size, strides[i]), Digit::ONE]).single());
+    let [Some(operand), Some(result)] = longer else { return false };
+    (indices[0].0[0], indices[1].0[0]) = (operand, result);
+    true
+}
+
 /// `y = a * b` for `[a, b, y]`: matrices, none of them empty, whose batches broadcast to that of `y`.
-pub fn matmul(mut tensors: [Tensor; 3]) -> Result<()> {
+pub fn matmul(tensors: [Tensor; 3]) -> Result<()> {
     let mut axes = batch_axes(&tensors);
-    if axes.len() > 2 {
-        let batch = &tensors[2].size()[..tensors[2].dim() - 2];
-        for operand in &mut tensors[..2] {
-            *operand = operand
-                .f_expand([batch, &digits(operand).map(|digit| digit.size)].concat(), false)?
-                .f_contiguous()?;
-        }
-        axes = batch_axes(&tensors);
-    }
     let index = |digit: Digit| Index([digit, Digit::ONE, Digit::ONE]);
-    let [[mut a_m, a_k], [b_k, b_n], [mut m, n]] = tensors.each_ref().map(|matrix| digits(matrix).map(index));
-    // A batch that shares `b`, as in a linear layer, is only more of M.
+    let [[mut a_m, a_k], [b_k, mut b_n], [mut m, mut n]] =
+        tensors.each_ref().map(|matrix| digits(matrix).map(index));
+    // A batch that shares `b`, as in a linear layer, is only more of M; one that shares `a`, more of N.
     if let [(size, [a, 0, y])] = axes[..] {
         (a_m.0[1], m.0[1]) = (Digit::new(size, a), Digit::new(size, y));
         axes.clear();
+    }
+    axes.retain(|&(size, [a, b, y])| {
+        !(b == 0 && lengthen([&mut a_m, &mut m], size, [a, y])
+            || a == 0 && lengthen([&mut b_n, &mut n], size, [b, y]))
+    });
+    if axes.len() > 2 {
+        return as_one_batch(&tensors, |a, b| {
+            let y = scratch(&a, &[a.size()[0], a.size()[1], b.size()[2]], a.f_kind()?)?;
+            matmul([a, b, y.shallow_clone()]).map(|()| y)
+        });
     }
     axes.resize(2, (1, [0; 3]));
     let batch = |i: usize| [axes[0].1[i], axes[1].1[i]];

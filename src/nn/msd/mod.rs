@@ -67,7 +67,7 @@ impl MsdBlock {
             path.f_var(&format!("weight{layer}"), &shape[..2 + dimensions], init)
         };
         Ok(Self {
-            bias: path.f_zeros("bias", &[depth * width])?,
+            bias: path.f_var("bias", &[depth * width], Init::Const(0.0))?,
             weights: (0..depth).map(weight).collect::<Result<_, _>>()?,
             dilations: config.dilations.iter().copied().cycle().take(depth as usize).collect(),
         })
@@ -125,8 +125,12 @@ pub fn f_msd_network<'a>(
         require!(out_channels >= 1, "out_channels", "at least 1", out_channels);
         let block = MsdBlock::new(&(path / "msd_block"), in_channels, out_channels, &config)?;
         let last = path / "final_layer" / "linear";
-        let weight = last.f_zeros("weight", &[out_channels, in_channels + config.depth * config.width, 1])?;
-        Ok(MsdNetwork { block, weight, bias: last.f_zeros("bias", &[out_channels])? })
+        let weight = last.f_var(
+            "weight",
+            &[out_channels, in_channels + config.depth * config.width, 1],
+            Init::Const(0.0),
+        )?;
+        Ok(MsdNetwork { block, weight, bias: last.f_var("bias", &[out_channels], Init::Const(0.0))? })
     })
 }
 super::panicking!(msd_network = f_msd_network(in_channels: i64, out_channels: i64, config: MsdConfig) -> MsdNetwork);

@@ -22,8 +22,9 @@ pub struct Scaling {
 
 impl Scaling {
     fn new(path: Path, channels: i64, dimensions: usize) -> Result<Self> {
-        let weight = path.f_zeros_no_train("weight", &[channels, channels, 1, 1, 1][..2 + dimensions])?;
-        let this = Self { weight, bias: path.f_zeros_no_train("bias", &[channels])? };
+        let weight =
+            crate::nn::buffer(&path, "weight", &[channels, channels, 1, 1, 1][..2 + dimensions], 0.0)?;
+        let this = Self { weight, bias: crate::nn::buffer(&path, "bias", &[channels], 0.0)? };
         this.set(&this.bias.f_ones_like()?, &this.bias.f_zeros_like()?)?;
         Ok(this)
     }

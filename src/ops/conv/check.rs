@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use crate::Result;
-use crate::dispatch::{Args, Dim};
+use crate::dispatch::{Dim, empty_in_order};
 use crate::error::require;
 use crate::kernels::conv::Geometry;
 use crate::tensor::check;
@@ -30,12 +30,8 @@ pub struct ConvCall<'a> {
 
 impl<'a> ConvCall<'a> {
     /// Operators without the argument `groups` are depthwise.
-    pub fn of(args: &'a Args, groups: Option<i64>) -> Result<Self> {
-        Self::new(args.tensor("x")?, args.tensor("weight")?, Window::of(args)?, groups)
-    }
-
     pub fn new(x: &'a Tensor, weight: &'a Tensor, window: Window, groups: Option<i64>) -> Result<Self> {
-        let (kind, shape) = check::floating_shape("x", x, 4..=4, "[N, C, H, W]")?;
+        let (kind, shape) = check::floating_shape("x", x, 4..=4, "[N, C, H, W] or [C, H, W]")?;
         check::has_kind("weight", weight, kind)?;
         let sizes = check::floating_shape("weight", weight, 4..=4, "[filters, C / groups, kh, kw]")?.1;
         let sizes = [sizes[0].get()?, sizes[1].get()?, sizes[2].get()?, sizes[3].get()?];
@@ -84,11 +80,15 @@ impl<'a> ConvCall<'a> {
         })
     }
 
-    pub fn output(&self, bias: Option<&Tensor>) -> Result<Tensor> {
+    pub fn output(&self, bias: Option<&Tensor>, has_batch: bool) -> Result<Tensor> {
         if let Some(bias) = bias {
             check::has_kind_and_shape("bias", bias, self.kind, &self.output_shape[1..2])?;
         }
-        self.layout.empty(self.x, &self.output_shape, self.kind)
+        if has_batch {
+            return self.layout.empty(self.x, &self.output_shape, self.kind);
+        }
+        let order: Vec<_> = self.layout.order(4)[1..].iter().map(|axis| axis - 1).collect();
+        empty_in_order(self.x, &self.output_shape[1..], &order, self.kind)
     }
 
     /// It fixes symbolic sizes, and so is not for a shape rule.

@@ -31,6 +31,14 @@ pub fn forward(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, output: &mut 
 fn gradient(tensors: [&Tensor; 3], window: Window, groups: i64, index: usize) -> Result<Tensor> {
     // tch has no binding for it.
     static BACKWARD: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::convolution_backward"));
+    let [grad, x, weight] = tensors;
+    // Without AVX-512, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds.
+    if index == 1 && weight.size()[2..] == [1, 1] && window.stride != [1, 1] {
+        let Window { stride, padding: [above, beside], .. } = window;
+        let x = x.f_constant_pad_nd([beside, beside, above, above])?;
+        let x = x.f_slice(2, 0, None, stride[0])?.f_slice(3, 0, None, stride[1])?;
+        return gradient([grad, &x, weight], Window::default(), groups, index);
+    }
     let ([grad, x, weight], wanted) =
         (tensors.map(Value::from), Value::Bools(vec![index == 0, index == 1, false]));
     let arguments =

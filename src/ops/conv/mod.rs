@@ -37,8 +37,7 @@ impl Default for Conv2dOptions {
 /// Convolves `x` `[N,C,H,W]` with `weight` `[filters,C/groups,kh,kw]`, as tch's `conv2d` does:
 ///
 /// `y[n,o,i,j] = bias[o] + Σ weight[o,c,p,q] * x[n, c of o's group, i*stride + p*dilation - padding, j*stride + q*dilation - padding]`
-///
-/// Channels-last in gives channels-last out. On a GPU, f32 is rounded to TF32 only if
+/// The batch axis may be missing. Channels-last in gives channels-last out. On a GPU, f32 is rounded to TF32 only if
 /// [`Tf32::convolution`](crate::cuda::Tf32::convolution) allows it.
 ///
 /// ```
@@ -64,7 +63,8 @@ panicking!(conv2d = f_conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>,
 ///
 /// `y[n,o,i,j] = bias[o] + Σ weight[o,0,p,q] * x[n, o/m, i*stride + p*dilation - padding, j*stride + q*dilation - padding]`
 ///
-/// `weight` is `[C*m,1,kh,kw]`, as for tch's `conv2d` with `C` groups. Channels-last in gives channels-last out.
+/// `weight` is `[C*m,1,kh,kw]`, as for tch's `conv2d` with `C` groups. The batch axis may be missing.
+/// Channels-last in gives channels-last out.
 ///
 /// ```
 /// use tch::Tensor;
@@ -87,10 +87,46 @@ panicking!(depthwise_conv2d = f_depthwise_conv2d(x: &Tensor, weight: &Tensor, bi
 /// Those of x, the weight and the bias.
 type Gradients = [Option<Tensor>; 3];
 
+/// An image without a batch axis as a batch of one.
+fn batch_of_one(image: &Tensor) -> Result<Option<Tensor>> {
+    Ok((image.dim() == 3).then(|| image.f_unsqueeze(0)).transpose()?)
+}
+
+/// Checks the call, and gives `body` its form with a batch axis.
+fn with_call<T>(
+    args: &Args,
+    groups: Option<i64>,
+    body: impl FnOnce(&ConvCall, Option<&Tensor>) -> Result<T>,
+) -> Result<T> {
+    let (x, one) = (args.tensor("x")?, batch_of_one(args.tensor("x")?)?);
+    let conv = ConvCall::new(one.as_ref().unwrap_or(x), args.tensor("weight")?, Window::of(args)?, groups)?;
+    body(&conv, args.optional_tensor("bias")?)
+}
+
+fn allocate(args: &Args, groups: Option<i64>) -> Result<Vec<Tensor>> {
+    with_call(args, groups, |conv, bias| Ok(vec![conv.output(bias, args.tensor("x")?.dim() == 4)?]))
+}
+
+fn forward(
+    args: &Args,
+    groups: Option<i64>,
+    relu: bool,
+    y: &mut Tensor,
+    compute: fn(&ConvCall, Option<&Tensor>, bool, &mut Tensor) -> Result<()>,
+) -> Result<()> {
+    with_call(args, groups, |conv, bias| compute(conv, bias, relu, batch_of_one(y)?.as_mut().unwrap_or(y)))
+}
+
 fn first_derivative(pass: &mut Backward, grad: &Tensor, groups: Option<i64>) -> Result<()> {
     let (args, wanted) = (pass.args(), Wanted::by(pass, ["x", "weight", "bias"])?);
-    let tensors = [grad.into(), args.tensor("x")?.into(), args.tensor("weight")?.into()];
-    let gradients = ConvBackward::call(&Window::of(args)?.among(tensors, [groups.into(), wanted.flags()]))?;
+    let batched =
+        |image: &Tensor| Ok::<_, crate::Error>(batch_of_one(image)?.as_ref().unwrap_or(image).into());
+    let tensors = [batched(grad)?, batched(args.tensor("x")?)?, args.tensor("weight")?.into()];
+    let mut gradients =
+        ConvBackward::call(&Window::of(args)?.among(tensors, [groups.into(), wanted.flags()]))?;
+    if grad.dim() == 3 && pass.needs("x")? {
+        gradients[0] = gradients[0].f_squeeze_dim(0)?;
+    }
     wanted.deliver(pass, gradients)
 }
 
@@ -118,7 +154,7 @@ pub(super) fn set_some<const N: usize>(
         .try_for_each(|(name, gradient)| gradient.map_or(Ok(()), |gradient| pass.set(name, gradient?)))
 }
 
-fn on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &Tensor) -> Result<()> {
+fn on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &mut Tensor) -> Result<()> {
     if y.numel() == 0 {
         return Ok(());
     }
@@ -131,32 +167,21 @@ fn on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &Tensor) -> Re
 
 pub struct Conv2d;
 
-impl Conv2d {
-    fn checked(args: &Args) -> Result<ConvCall<'_>> {
-        ConvCall::of(args, Some(args.int("groups")?))
-    }
-}
-
 impl Operator for Conv2d {
     const SCHEMA: &str = "tch_ops::conv2d(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, \
                           int[2] dilation=1, int groups=1, bool relu=False) -> Tensor";
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Ok(vec![Self::checked(args)?.output(args.optional_tensor("bias")?)?])
+        allocate(args, Some(args.int("groups")?))
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        cpu::forward(
-            &Self::checked(args)?,
-            args.optional_tensor("bias")?,
-            args.bool("relu")?,
-            &mut outputs[0],
-        )
+        forward(args, Some(args.int("groups")?), args.bool("relu")?, &mut outputs[0], cpu::forward)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        on_cuda(&Self::checked(args)?, args.optional_tensor("bias")?, args.bool("relu")?, &outputs[0])
+        forward(args, Some(args.int("groups")?), args.bool("relu")?, &mut outputs[0], on_cuda)
     }
 
     fn saves(args: &Args) -> Result<Saves> {
@@ -183,15 +208,15 @@ impl Operator for Depthwise {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        ConvCall::of(args, None)?.output(args.optional_tensor("bias")?).map(|output| vec![output])
+        allocate(args, None)
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        cpu::forward(&ConvCall::of(args, None)?, args.optional_tensor("bias")?, false, &mut outputs[0])
+        forward(args, None, false, &mut outputs[0], cpu::forward)
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        on_cuda(&ConvCall::of(args, None)?, args.optional_tensor("bias")?, false, &outputs[0])
+        forward(args, None, false, &mut outputs[0], on_cuda)
     }
 
     fn saves(_: &Args) -> Result<Saves> {
@@ -213,7 +238,7 @@ impl ConvBackward {
     }
 
     fn checked(args: &Args) -> Result<ConvCall<'_>> {
-        ConvCall::of(args, Self::groups(args)?)
+        ConvCall::new(args.tensor("x")?, args.tensor("weight")?, Window::of(args)?, Self::groups(args)?)
     }
 
     fn launch(conv: &ConvCall, grad: &Tensor, gradients: Gradients) -> Result<()> {

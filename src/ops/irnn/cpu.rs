@@ -115,9 +115,11 @@ pub fn backward<F: Real>(
                         (weight[direction * channels + channel], Lines::of(shape, direction));
                     let step =
                         |[later, by_weight, by_bias]: &mut [F; 3], value: &mut F, grad: F, state: F| {
-                            *by_weight += *later * state;
+                            // A step that is masked, or past the end, adds nothing, even beside an infinity.
+                            let is_masked = *later == F::zero();
+                            *by_weight += (*later * state).unless(is_masked);
                             *by_bias += *later;
-                            *later = (grad + weight * *later).unless(state <= F::zero());
+                            *later = (grad + (weight * *later).unless(is_masked)).unless(state <= F::zero());
                             *value += *later;
                         };
                     let end = |line: [F; 3]| *sums = [sums[0] + line[1].as_f64(), sums[1] + line[2].as_f64()];

@@ -21,10 +21,12 @@ pub fn is_scalar(tensor: &Tensor) -> bool {
 /// Inputs that broadcast against each other.
 pub struct Broadcast<'a> {
     pub inputs: Vec<&'a Tensor>,
-    /// The input that gives the results their type and device.
+    /// The input that gives the results their device and, unless all are 0-d, their type.
     pub lead: &'a Tensor,
     pub kind: Kind,
     pub shape: Dims,
+    /// How many of the first inputs are promoted to `kind`: none, unless they are all 0-d.
+    promoted: usize,
 }
 
 impl<'a> Broadcast<'a> {
@@ -38,10 +40,15 @@ impl<'a> Broadcast<'a> {
         let own = &inputs[..exact.min(inputs.len())];
         let lead = own.iter().find(|input| !is_scalar(input)).or(own.first());
         let lead = *lead.ok_or_else(|| Error::argument("inputs", "a tensor", "none"))?;
-        let (kind, mut common) = (lead.f_kind()?, Dims::new());
+        let promoted = if own.iter().all(|input| input.dim() == 0) { own.len() } else { 0 };
+        let (mut kind, mut common) = (lead.f_kind()?, Dims::new());
         for (index, input) in inputs.iter().enumerate() {
             let own = check::floating(name(index), input)?;
-            if !is_scalar(input) && (index < exact || own != check::accumulator(kind)) {
+            if index < promoted {
+                if own != kind && kind != Kind::Double {
+                    kind = check::accumulator(own);
+                }
+            } else if !is_scalar(input) && (index < exact || own != check::accumulator(kind)) {
                 check::has_kind(name(index), input, kind)?;
             }
             let sizes = sizes(input)?;
@@ -57,7 +64,12 @@ impl<'a> Broadcast<'a> {
                 )
             })?;
         }
-        Ok(Self { inputs, lead, kind, shape: common })
+        Ok(Self { inputs, lead, kind, shape: common, promoted })
+    }
+
+    /// The type in which an input takes part, if it is not a scalar.
+    pub fn kind_of(&self, index: usize) -> Result<Kind> {
+        Ok(if index < self.promoted { self.kind } else { self.inputs[index].f_kind()? })
     }
 
     /// That of the first input that has every axis in full, so that channels-last stays so.
@@ -91,9 +103,13 @@ impl<'a> Broadcast<'a> {
             "as many as the derivative has",
             self.inputs.len()
         );
+        let converted = |(index, input): (usize, &&Tensor)| {
+            let converts = index < self.promoted && !is_scalar(input);
+            Ok(if converts { input.f_to_kind(self.kind)? } else { input.shallow_clone() })
+        };
         Ok(Job {
             program,
-            inputs: self.inputs.iter().map(|input| input.shallow_clone()).collect(),
+            inputs: self.inputs.iter().enumerate().map(converted).collect::<Result<_>>()?,
             outputs: outputs.iter().map(Tensor::shallow_clone).collect(),
             shape: self.shape.iter().map(Dim::get).collect::<Result<_>>()?,
             kind: self.kind,

@@ -131,7 +131,7 @@ impl Operator for Gradient {
         // Autograd moves a scalar's gradient to its device and type.
         let gradient = |&index: &usize| {
             let input = all.inputs[index];
-            let kind = if is_scalar(input) { check::accumulator(all.kind) } else { input.f_kind()? };
+            let kind = if is_scalar(input) { check::accumulator(all.kind) } else { all.kind_of(index)? };
             Layout::of(input)?.empty(all.lead, &shape(input)?, kind)
         };
         recipe.derivatives.last().into_iter().flatten().map(gradient).collect()

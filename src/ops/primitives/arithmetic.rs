@@ -57,7 +57,7 @@ elementwise! {
 }
 
 /// The gradient of a tensor of the shape `sizes` that was broadcast to that of `grad`.
-pub fn sum_to(grad: &Tensor, sizes: &[Dim]) -> Result<Tensor> {
+fn sum_to(grad: &Tensor, sizes: &[Dim]) -> Result<Tensor> {
     let (full, extra) = (shape(grad)?, grad.dim() - sizes.len());
     let mut axes: Vec<_> = (0..extra as i64).collect();
     for (axis, size) in (extra..).zip(sizes) {

@@ -124,7 +124,7 @@ impl Operator for ShiftConv {
     const AUTOCAST: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Ok(vec![ShiftConvCall::of(args)?.checked()?.output(args.optional_tensor("bias")?)?])
+        Ok(vec![ShiftConvCall::of(args)?.checked()?.output(args.optional_tensor("bias")?, true)?])
     }
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {

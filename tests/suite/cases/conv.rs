@@ -29,3 +29,15 @@ pub fn depthwise(shape: &[i64], multiplier: i64, kernel: [i64; 2], window: Windo
 pub fn depthwise_same(shape: &[i64], kernel: [i64; 2], stride: [i64; 2]) -> Case {
     depthwise(shape, 1, kernel, same(kernel, stride), true)
 }
+
+/// A case with a batch of one, without that axis.
+pub fn unbatched(mut case: Case) -> Case {
+    case.inputs[0].shape.remove(0);
+    let reference = case.reference;
+    case.reference = Box::new(move |inputs, stored| {
+        let mut inputs: Vec<_> = inputs.iter().map(tch::Tensor::shallow_clone).collect();
+        inputs[0] = inputs[0].unsqueeze(0);
+        vec![reference(&inputs, stored)[0].squeeze_dim(0)]
+    });
+    case
+}

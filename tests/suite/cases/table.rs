@@ -106,6 +106,8 @@ table! {
     }
     tiny_fixed {
         exp_0d = elementwise("exp", &[&[]]);
+        conv2d_unbatched = unbatched(conv2d_same(&[1, 3, 5, 4], 4, 3, 2, 1));
+        depthwise_unbatched = unbatched(depthwise_same(&[1, 2, 4, 5], [3, 3], [1, 1]));
         im2col_unbatched = im2col(&[3, 8, 8], [3, 3], window([2, 2], [0, 0], [1, 1]));
         mul_0d = elementwise("mul", &[&[], &[]]);
         sum_0d = reduction("sum", &[], &[-1], true);
@@ -166,10 +168,9 @@ table! {
         msd_block_deep_odd = msd_block(&[1, 3, 67, 35], &[1; 19], &[16, 1, 4, 7]);
         msd_block_widths = msd_block(&[1, 11, 18, 36], &[2, 3, 1, 12, 2, 2, 4], &[3, 1, 2]);
         msd_block_large_dilations = msd_block(&[1, 10, 33, 40], &[1; 11], &[33, 1, 17, 2, 3, 4, 5, 6, 7, 8, 9]);
-        msd_block_one_row = msd_block(&[2, 1, 1, 300], &[1; 16], &[1]);
+        msd_block_one_row = msd_block(&[2, 3, 1, 300], &[1; 16], &[1]);
         msd_block_deep_3d = msd_block(&[2, 1, 7, 11, 36], &[1; 18], &[1, 2, 3, 7]);
         msd_block_widths_3d = msd_block(&[1, 2, 5, 34, 9], &[2, 3, 2], &[5, 1, 3]);
-        msd_block_very_deep = msd_block(&[1, 1, 4, 4], &[1; 130], &[1, 2, 4]);
         ncrelu_volume = ncrelu(&[3, 4, 5, 7, 9]);
         permute_tiles = permute(&[3, 72, 136], &[0, 2, 1]);
         permute_last_3 = permute(&[2, 3, 20, 24], &[0, 2, 3, 1]);
@@ -189,6 +190,8 @@ table! {
         col2im_unbatched = col2im(&[5, 3, 6, 9, 16], None, window([2, 1], [1, 2], [1, 3]));
         map_max = map_reduce([&[20, 9, 40], &[9, 1], &[40]], "max", &[0]);
         matmul_batches = matmul(&[3, 1, 72, 64], &[1, 2, 64, 80]);
+        matmul_columns = matmul(&[72, 64], &[24, 64, 1]);
+        matmul_shared_rows = matmul(&[16, 4, 1, 32], &[4, 32, 40]);
         matmul_rank_6 = matmul(&[2, 1, 2, 1, 24, 16], &[3, 1, 2, 16, 24]);
         matmul_dot = matmul(&[70_001], &[70_001]);
         matmul_row = matmul(&[264], &[3, 264, 72]);
@@ -230,6 +233,7 @@ table! {
         msd_conv_many_samples = msd_conv(&[70_000, 1, 2, 2], 1, 2, true, false);
         msd_block_deep = msd_block(&[2, 1, 40, 68], &[1; 26], &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]);
         msd_block_deep_aligned = msd_block(&[2, 3, 45, 72], &[1; 24], &[1, 14, 3, 10, 5, 6, 7]);
+        msd_block_very_deep = msd_block(&[8, 1, 12, 12], &[1; 130], &[1, 2, 4]);
         mul_outer = elementwise("mul", &[&[300, 1], &[1, 520]]);
         mul_channels = elementwise("mul", &[&[9, 144, 28, 28], &[144, 1, 1]]);
         ncrelu_features = ncrelu(&[70_000, 3]);

@@ -3,8 +3,8 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::{Conv2dOptions, Window, conv2d, f_conv2d};
 
 use crate::cases::{self, random_gradient};
-use crate::generic::channels_last;
-use crate::support::{assert_error, expand, leaf, on_each_device};
+use crate::generic::{arranged, channels_last};
+use crate::support::{CPU, assert_error, expand, in_own_process, leaf, on_each_device};
 
 #[expand(on_each_device)]
 #[rstest]
@@ -60,4 +60,26 @@ fn each_sample_gets_its_own_gradient(device: Device, #[values(8, 64)] channels: 
         });
     let is_silent = |sample| results.gradients[0].get(sample).count_nonzero(None).int64_value(&[]) == 0;
     assert_eq!([0, 1, 2].map(is_silent), [false, true, false]);
+}
+
+/// oneDNN has other kernels for each instruction set, and one for AVX2 writes out of bounds.
+#[rstest]
+fn strided_convolutions_are_right_with_fewer_instructions(#[values("AVX2", "SSE41")] instructions: &str) {
+    if !in_own_process(&[("ONEDNN_MAX_CPU_ISA", instructions)]) {
+        return;
+    }
+    for (channels, filters, groups) in
+        [(4, 8, 1), (4, 3, 1), (1, 16, 1), (7, 32, 1), (24, 16, 1), (8, 16, 2), (8, 8, 8)]
+    {
+        for (kernel, stride, padding) in
+            [(1, [2, 2], 0), (1, [1, 3], 0), (1, [2, 1], 1), (1, [1, 1], 0), (3, [2, 2], 1)]
+        {
+            let window = Window { stride, padding: [padding; 2], ..Default::default() };
+            let case = cases::conv2d(&[32, channels, 32, 32], filters, [kernel; 2], window, groups, "");
+            let (what, inputs) =
+                (format!("{channels} to {filters}, {window:?}"), case.tensors(Kind::Float, CPU, 0));
+            case.check(&what, &inputs);
+            case.check(&what, &arranged(&inputs, channels_last));
+        }
+    }
 }

@@ -3,7 +3,7 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::{f_irnn, irnn_directions};
 
 use crate::cases::{self, random_gradient};
-use crate::support::{assert_error, expand, on_each_device, values};
+use crate::support::{KINDS, assert_error, expand, leaf, on_each_device, values};
 
 #[expand(on_each_device)]
 #[rstest]
@@ -39,4 +39,18 @@ fn weights_near_one_carry_far(device: Device, #[values(0.99, -0.99)] weight: f64
     let mut case = cases::irnn(&[1, 2, 150, 200]);
     (case.inputs[1].mean, case.inputs[1].deviation, case.inputs[2].mean) = (weight, 0.002, 1.0);
     case.check("long memory", &case.tensors(Kind::Float, device, 0));
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn an_infinity_is_not_multiplied_by_a_masked_step(device: Device) {
+    let inf = f64::INFINITY;
+    for kind in KINDS {
+        for (shape, expected) in [([1, 1, 1, 3], [0., 5., 0., inf]), ([1, 1, 3, 1], [inf, 0., 5., 0.])] {
+            let x = Tensor::from_slice(&[1., 2., inf]).view(shape).to_kind(kind).to(device);
+            let weight = leaf(&Tensor::ones([4, 1], (kind, device)));
+            f_irnn(&x, &weight, &weight.zeros_like()).unwrap().sum(None).backward();
+            assert_eq!(values(&weight.grad()), expected, "{kind:?}");
+        }
+    }
 }

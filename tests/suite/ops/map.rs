@@ -3,11 +3,15 @@ use proptest::sample::select;
 use rstest::rstest;
 use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, Tolerance, grad, gradgradcheck};
+use tch_ops::cuda::Graph;
 use tch_ops::{f_map, f_map_reduce, map};
 
 use crate::cases::{Case, data, parameter};
 use crate::properties::runner;
-use crate::support::{CPU, assert_close, assert_error, expand, leaf, on_each_device, random, values};
+use crate::support::{
+    CPU, CUDA, as_f64, assert_close, assert_error, expand, in_own_process, leaf, on_each_device, random,
+    values,
+};
 
 #[rstest]
 #[case("", "got the end at column 1")]
@@ -51,6 +55,57 @@ fn the_limits_are_reached_and_not_passed(device: Device) {
     assert_error(f_map("a", &[&x; 9]), &["`inputs`", "1 to 8", "got 9"]);
     assert_error(f_map::<Tensor>("1", &[]), &["tch_ops::map"]);
     assert_error(f_map_reduce("a", &[&x], "median", &[], false), &["`reduction`", "got \"median\""]);
+}
+
+/// On a GPU these run from a table. With 120 terms only the derivatives do, and must find the same maximum.
+#[expand(on_each_device)]
+#[rstest]
+fn long_expressions_have_two_derivatives(
+    device: Device,
+    #[values(120, 290)] terms: i32,
+    #[values("sum", "max")] reduction: &str,
+) {
+    let exponent = |term: i32| f64::from(term + 3001) / 1000.0;
+    let text: String = (0..terms).map(|term| format!("pow(a,{})+", exponent(term))).collect();
+    let text = text + "sin(b*cos(2))*exp(.3)";
+    let [a, b] = [0, 1].map(|seed| leaf(&random(&[3, 8], seed, Kind::Double, device).sigmoid()));
+    let [p, q] = [&a, &b].map(|input| leaf(&as_f64(input)));
+    let whole = (0..terms).map(|term| p.pow_tensor_scalar(exponent(term))).sum::<Tensor>()
+        + (&q * 2f64.cos()).sin() * 0.3f64.exp();
+    let expected =
+        if reduction == "max" { whole.amax(1, false) } else { whole.sum_dim_intlist(1, false, None) };
+    let derivatives = |y: Tensor, inputs: [&Tensor; 2]| {
+        let next = |y: &Tensor| {
+            let both = grad(&[y], &[y.ones_like()], &inputs, Retain::HigherOrder).unwrap();
+            both.into_iter().flatten().sum::<Tensor>()
+        };
+        Tensor::cat(&[next(&next(&y)), next(&y), y.unsqueeze(1)], 1)
+    };
+    let got = f_map_reduce(&text, &[&a, &b], reduction, &[1], false).unwrap();
+    assert_close("two derivatives", &derivatives(got, [&a, &b]), &derivatives(expected, [&p, &q]));
+}
+
+/// More than the 256 that are kept.
+#[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn old_kernels_are_unloaded_unless_a_graph_replays_them() {
+    if !in_own_process(&[]) {
+        return;
+    }
+    let mut x = Tensor::from_slice(&[1f32, 2.]).to(CUDA);
+    let (mut graph, captured) = Graph::capture(CUDA, || f_map("a * a - 1", &[&x])).unwrap();
+    let plus = |x: &Tensor, number: i32| values(&map(&format!("a + {number}"), &[x]))[0];
+    std::thread::scope(|scope| {
+        for first in 0..4 {
+            let x = x.shallow_clone();
+            scope.spawn(move || {
+                (first..280).step_by(4).for_each(|n| assert_eq!(plus(&x, n), f64::from(n + 1)))
+            });
+        }
+    });
+    let _ = x.fill_(3.0);
+    graph.replay().unwrap();
+    assert_eq!((values(&captured), plus(&x, 0)), (vec![8.0; 2], 3.0));
 }
 
 #[expand(on_each_device)]

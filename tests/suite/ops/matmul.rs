@@ -33,3 +33,17 @@ fn transposed_operands_peaks_show_no_copy(#[values(Kind::Float, Kind::BFloat16)]
     assert_eq!(stats.peak_allocated, stats.allocated);
     assert!(gradients.iter().flatten().all(|gradient| gradient.stride() == a.stride()));
 }
+
+/// Each batch's term is beyond f16.
+#[expand(on_each_device)]
+#[rstest]
+fn terms_of_a_broadcast_gradient_cancel_before_they_are_rounded(device: Device) {
+    let half = |numbers: &[f32], shape: &[i64]| {
+        Tensor::from_slice(numbers).view(shape).to_kind(Kind::Half).to(device)
+    };
+    let (shared, batches) = (leaf(&half(&[1.], &[1, 1, 1])), half(&[300., -300., 1.], &[3, 1, 1]));
+    for y in [matmul(&shared, &batches), matmul(&batches, &shared)] {
+        let gradients = grad(&[y], &[half(&[300.; 3], &[3, 1, 1])], &[&shared], Retain::Nothing).unwrap();
+        assert_eq!(gradients[0].as_ref().unwrap().double_value(&[0, 0, 0]), 300.0);
+    }
+}

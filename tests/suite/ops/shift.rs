@@ -1,9 +1,11 @@
 use rstest::rstest;
 use tch::{Device, Kind, Tensor};
 use tch_ops::cuda::{memory_stats, reset_peak_memory};
+use tch_ops::inspect::Inspector;
 use tch_ops::{ShiftOptions, f_shift, f_shift_conv2d, shift, shift_conv2d};
 
-use crate::cases;
+use crate::cases::{self, random_gradient};
+use crate::configs::{both_passes, with_each_config};
 use crate::generic::{LAYOUTS, arranged};
 use crate::support::{
     CPU, CUDA, assert_close, assert_error, expand, leaf, on_each_device, own_gpu, random, values,
@@ -118,4 +120,31 @@ fn channels_last_is_kept_both_ways(device: Device) {
         LAYOUTS[2].1(&cases::random_gradient(index, output))
     });
     assert!(results.named().all(|(_, tensor)| tensor.stride() == inputs[0].stride()));
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn nan_stays_in_its_channel_of_the_weights_gradient(
+    device: Device,
+    #[values([2, 8, 6, 8], [2, 72, 11, 24], [3, 136, 20, 8], [2, 37, 13, 15])] shape: [i64; 4],
+) {
+    let case = cases::shift_conv2d(&shape, 24, 2, [1, 1], None);
+    for (kind, (name, layout)) in
+        [Kind::BFloat16, Kind::Float].into_iter().flat_map(|kind| [0, 2].map(|i| (kind, LAYOUTS[i])))
+    {
+        for channel in [0, 3, shape[1] - 1] {
+            let inputs = case.tensors(kind, device, 0);
+            let _ = inputs[0].detach().select(1, channel).fill_(f64::NAN);
+            let inputs = arranged(&inputs, layout);
+            let incoming = random_gradient(0, &(case.call)(&inputs).unwrap()[0]);
+            with_each_config(
+                &Inspector::new(),
+                || both_passes(&case, &inputs, &incoming),
+                |forced, got, _| {
+                    let spoilt = got.gradients[1].isnan().any_dim(0, false).nonzero();
+                    assert_eq!(values(&spoilt), [channel as f64], "{kind:?}, {name}, {forced:?}");
+                },
+            );
+        }
+    }
 }
