@@ -2,8 +2,9 @@
 #include "bridge/operators.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
+
+#include "bridge/device_scope.h"
 
 namespace tch_ops {
 namespace {
@@ -31,14 +32,11 @@ struct RustKernel final : c10::OperatorKernel {
   void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     auto arguments = arguments_of(op, *stack);
-    c10::OptionalDeviceGuard guard;
+    std::optional<DeviceScope> device;
     if (stage == Stage::Cuda) {
-      std::optional<c10::Device> device;
       for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-        if (tensor.is_cuda() && !device) device = tensor.device();
+        if (tensor.is_cuda() && !device) device.emplace(tensor.device());
       });
-      // Also if libtorch calls it the current device: it may not have told the runtime yet.
-      if (device) guard.reset_device(*device);
     }
 
     // The outputs have their type by now, so what computes them must not be cast again.

@@ -4,12 +4,12 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "bridge/bridge.h"
+#include "bridge/device_scope.h"
 
 #ifdef TCH_OPS_LIBTORCH_HAS_CUDA
 // Declared here because its header needs the CUDA toolkit.
@@ -126,7 +126,7 @@ c10::Allocator* direct_allocator([[maybe_unused]] const at::Tensor& like) {
 at::Tensor empty_beside(const at::Tensor& like, at::ScalarType type, c10::SymIntArrayRef sizes,
                         std::optional<c10::SymIntArrayRef> strides) {
   if (c10::Allocator* allocator = direct_allocator(like)) {
-    const c10::DeviceGuard device(like.device());
+    const DeviceScope device(like.device());
     const c10::DispatchKeySet keys(c10::DispatchKey::CUDA);
     const auto known = C10_AS_INTARRAYREF_SLOW(sizes);
     return strides ? at::detail::empty_strided_generic(known, C10_AS_INTARRAYREF_SLOW(*strides), allocator,

@@ -20,21 +20,24 @@ pub(crate) fn prepare(device: Device) -> Result<i32> {
 /// Keeps a device current on this thread, as libtorch's own guard does.
 #[derive(Debug)]
 pub(super) struct DeviceGuard {
-    before: i32,
+    /// `None` if it was current already.
+    before: Option<i32>,
     this_thread: PhantomData<*const ()>,
 }
 
 impl DeviceGuard {
-    pub fn enter(mut index: i32) -> Result<Self> {
+    pub fn enter(index: i32) -> Result<Self> {
+        let mut before = index;
         // SAFETY: the runtime checks the index.
-        unsafe { ffi::tch_ops_device_enter(&mut index) }.check()?;
-        Ok(Self { before: index, this_thread: PhantomData })
+        unsafe { ffi::tch_ops_device_enter(&mut before) }.check()?;
+        Ok(Self { before: (before != index).then_some(before), this_thread: PhantomData })
     }
 }
 
 impl Drop for DeviceGuard {
     fn drop(&mut self) {
+        let Some(before) = self.before else { return };
         // SAFETY: it was current before, so it exists. If CUDA has failed since, the next call says so.
-        let _ = unsafe { ffi::tch_ops_device_restore(self.before) }.check();
+        let _ = unsafe { ffi::tch_ops_device_restore(before) }.check();
     }
 }

@@ -23,6 +23,8 @@ def on_16_sms(how):
     torch.cuda.synchronize()
     with contextlib.ExitStack() as stack:
         if how == "context":
+            # Autograd's own thread would be in the primary context, whose default stream is another.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             green.set_context()
             stack.callback(green.pop_context)
         else:
