@@ -6,7 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ORDERS = {
-    "src": ["error", "sys", "dispatch", "autograd", "cuda", "tensor", "expression", "kernels", "ops", "nn"],
+    "src": [
+        "error",
+        "sys",
+        "dispatch",
+        "autograd",
+        "cuda",
+        "tensor",
+        "expression",
+        "kernels",
+        "ops",
+        "nn",
+        "accelerate",
+    ],
     "csrc": ["abi", "bridge", "ptx", "common", "epilogue", "kernels"],
 }
 # What lib.rs exports from the first folder and from the operators' one.

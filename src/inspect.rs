@@ -42,7 +42,7 @@ pub enum Gpu {
 }
 
 impl Gpu {
-    fn card(self) -> Card {
+    pub(crate) fn card(self) -> Card {
         let (sms, kilobytes) = match self {
             Self::H100 => (132, 228),
             Self::A100 => (108, 164),

@@ -1,5 +1,7 @@
 //! Fast, differentiable CUDA operators for [`tch`].
 //!
+//! [`accelerate()`] runs the convolutions and batch norms of an unchanged model on this crate's kernels.
+//!
 //! Each operator is a function on [`tch::Tensor`] with a backward pass, runs on the CPU and on libtorch's
 //! current CUDA stream, and is registered with libtorch's dispatcher as `tch_ops::<name>`, so TorchScript
 //! models can hold it. As in tch, `f_name` returns a [`Result`] and `name` panics.
@@ -14,6 +16,7 @@
 //! network.forward(&x).mse_loss(&x, tch::Reduction::Mean).backward();
 //! ```
 
+mod accelerate;
 mod autocast;
 pub mod autograd;
 mod build_info;
@@ -29,6 +32,11 @@ mod ops;
 mod sys;
 mod tensor;
 
+pub use accelerate::{
+    Acceleration, AccelerationReport, ReportRow, accelerate, acceleration, acceleration_report, f_accelerate,
+    f_acceleration, f_acceleration_report, f_reset_acceleration_report, f_set_acceleration,
+    reset_acceleration_report, set_acceleration,
+};
 pub use autocast::Autocast;
 pub use build_info::{BuildInfo, build_info};
 pub use error::{Error, Result};
@@ -59,6 +67,7 @@ pub use tensor::window::Window;
 /// Makes the manual's code part of the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/acceleration.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/msd.md")]

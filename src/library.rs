@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use crate::error::or_panic;
-use crate::{Error, Result, ops, sys};
+use crate::{Error, Result, accelerate, ops, sys};
 
 /// Registers the operators with libtorch's dispatcher. Any thread may call it, any number of times.
 ///
 /// The crate's functions do this themselves. Call it in a program that only loads TorchScript models:
 /// a linker drops a crate that the program never names.
 pub fn f_init() -> Result<()> {
-    ops::register_all()
+    ops::register_all().and_then(|()| accelerate::register_all())
 }
 
 /// [`f_init`], panicking on an error.
@@ -27,6 +27,8 @@ static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         if let Err(error) = sys::without_panic(f_init) {
             eprintln!("tch-ops could not register its operators: {error}");
+        } else if let Err(error) = sys::without_panic(accelerate::follow_environment) {
+            eprintln!("tch-ops: {error}");
         }
     }
     on_load

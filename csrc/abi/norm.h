@@ -45,6 +45,12 @@ struct PerChannel {
 struct Normalisation {
   PerChannel weight, bias, mean, var;
   double eps, ceiling;  // the ReLU's, or NaN, which no value reaches
+  int32_t is_inverted;  // whether `var` holds 1 / sqrt(variance + eps), which is what libtorch saves
+};
+
+struct RunningStatistics {
+  PerChannel mean, var;
+  double momentum, unbiasing;
 };
 
 struct ForwardParams {
@@ -52,6 +58,9 @@ struct ForwardParams {
   Normalisation norm;
   const void *x, *residual;  // the residual may be null
   void* output;
+  RunningStatistics running;  // training moves them, unless they are null
+  // Evaluation writes the mean and 1 / sqrt(variance + eps) here, unless they are null.
+  PerChannel saved_mean, saved_inverse;
   int32_t training, relu;  // training writes the mean and the variance
 };
 TCH_OPS_LAUNCHER(batch_norm_forward, ForwardParams);
@@ -72,9 +81,9 @@ struct BackwardParams {
 TCH_OPS_LAUNCHER(batch_norm_backward, BackwardParams);
 
 struct UpdateParams {
-  PerChannel running_mean, running_var, mean, var;
+  RunningStatistics running;
+  PerChannel mean, var;
   int64_t channels;
-  double momentum, unbiasing;
 };
 TCH_OPS_LAUNCHER(batch_norm_update, UpdateParams);
 

@@ -1,6 +1,7 @@
 // Registers operators that Rust defines, and calls any operator by its handle.
 #include "bridge/operators.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
@@ -32,6 +33,9 @@ struct RustKernel final : c10::OperatorKernel {
   void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     auto arguments = arguments_of(op, *stack);
+    // Until then MKL picks its own number of threads, so a first call would add in another order than later
+    // ones.
+    if (stage == Stage::Cpu) at::internal::lazy_init_num_threads();
     std::optional<DeviceScope> device;
     if (stage == Stage::Cuda) {
       for_each_tensor(arguments, [&](const at::Tensor& tensor) {
@@ -66,6 +70,19 @@ struct RustKernel final : c10::OperatorKernel {
   const void* definition;
   Stage stage;
   bool is_composite;
+};
+
+using RunCommand = Error (*)(const void* command, Stack*);
+
+struct CommandKernel final : c10::OperatorKernel {
+  CommandKernel(RunCommand run, const void* command) : run(run), command(command) {}
+
+  void operator()(const OperatorHandle&, DispatchKeySet, Stack* stack) {
+    call_rust([&] { return run(command, stack); });
+  }
+
+  RunCommand run;
+  const void* command;
 };
 
 // libtorch's own kernel for negated and conjugated views asserts that a written argument is also returned.
@@ -126,6 +143,19 @@ void check_schema(const c10::FunctionSchema& schema, bool may_alias) {
   }
 }
 
+// The name being taken by another schema is an error.
+bool is_registered(const c10::FunctionSchema& schema) {
+  auto existing = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+  TORCH_CHECK(!existing || existing->schema() == schema, schema.operator_name(),
+              " is already registered, as ", existing->schema());
+  return existing.has_value();
+}
+
+std::unique_ptr<torch::Library> library_for(const c10::FunctionSchema& schema) {
+  return std::make_unique<torch::Library>(torch::Library::FRAGMENT, std::string(*schema.getNamespace()),
+                                          std::nullopt, __FILE__, __LINE__);
+}
+
 }  // namespace
 
 extern "C" {
@@ -138,15 +168,10 @@ Error tch_ops_operator_register(const char* text, Cast cast, bool composite, con
     c10::FunctionSchema schema = torch::schema(text);
     check_schema(schema, composite);
     const std::string name = c10::toString(schema.operator_name());
-    auto existing = c10::Dispatcher::singleton().findSchema(schema.operator_name());
-    *is_new = !existing;
-    if (existing) {
-      TORCH_CHECK(existing->schema() == schema, name, " is already registered, as ", existing->schema());
-      return;
-    }
+    *is_new = !is_registered(schema);
+    if (!*is_new) return;
 
-    auto library = std::make_unique<torch::Library>(
-        torch::Library::FRAGMENT, std::string(*schema.getNamespace()), std::nullopt, __FILE__, __LINE__);
+    auto library = library_for(schema);
     auto add = [&](DispatchKey key, torch::CppFunction kernel) {
       library->impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
     };
@@ -178,6 +203,20 @@ Error tch_ops_operator_register(const char* text, Cast cast, bool composite, con
       add(DispatchKey::AutocastCUDA, kernel(at::kCUDA));
     }
     // Destroying a library would unregister its operators.
+    library.release();
+  });
+}
+
+// An operator without tensors. Nothing changes if the very same schema is registered already.
+Error tch_ops_command_register(const char* text, RunCommand run, const void* command) {
+  return guarded([&] {
+    // Otherwise TorchScript takes it for a pure function, and drops or moves its calls.
+    c10::FunctionSchema schema = torch::schema(text, c10::AliasAnalysisKind::CONSERVATIVE);
+    if (is_registered(schema)) return;
+    auto library = library_for(schema);
+    library->def(std::move(schema), torch::dispatch(DispatchKey::CompositeExplicitAutograd,
+                                                    torch::CppFunction::makeFromBoxedFunctor(
+                                                        std::make_unique<CommandKernel>(run, command))));
     library.release();
   });
 }

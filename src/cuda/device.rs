@@ -19,7 +19,7 @@ pub(crate) fn prepare(device: Device) -> Result<i32> {
 
 /// Keeps a device current on this thread, as libtorch's own guard does.
 #[derive(Debug)]
-pub(super) struct DeviceGuard {
+pub(crate) struct DeviceGuard {
     /// `None` if it was current already.
     before: Option<i32>,
     this_thread: PhantomData<*const ()>,

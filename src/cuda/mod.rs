@@ -13,7 +13,7 @@ mod source;
 mod stream;
 mod tf32;
 
-pub(crate) use device::prepare;
+pub(crate) use device::{DeviceGuard, prepare};
 pub use event::Event;
 pub use graph::Graph;
 pub use kernel::{Grid, Kernel, KernelArg};

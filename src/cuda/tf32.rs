@@ -24,6 +24,11 @@ impl Tf32 {
     /// The present setting.
     pub fn current() -> Result<Self> {
         prepare(Device::Cuda(0))?;
+        Self::switches()
+    }
+
+    /// The same, with or without a GPU.
+    pub(crate) fn switches() -> Result<Self> {
         let mut setting = Self::OFF;
         ffi::tch_ops_tf32_get(&mut setting.matmul, &mut setting.convolution).check()?;
         Ok(setting)

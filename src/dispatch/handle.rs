@@ -22,7 +22,7 @@ use crate::{Error, Result};
 /// ```
 #[derive(Debug)]
 pub struct Handle {
-    raw: ffi::Handle,
+    pub(super) raw: ffi::Handle,
     pub(super) argument_names: Arc<[String]>,
 }
 
@@ -81,7 +81,7 @@ impl Drop for Handle {
     }
 }
 
-fn stack_of(values: &[Value]) -> Result<Stack> {
+pub(super) fn stack_of(values: &[Value]) -> Result<Stack> {
     let mut stack = Stack::new();
     values.iter().try_for_each(|value| stack.push(value))?;
     Ok(stack)

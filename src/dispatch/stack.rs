@@ -58,6 +58,10 @@ impl Stack {
         self.raw
     }
 
+    pub fn as_ptr(&self) -> *const c_void {
+        self.raw
+    }
+
     fn push_raw(&mut self, value: RawValue) -> Result<()> {
         // SAFETY: every caller in this file keeps what `value` points to alive for this call.
         unsafe { ffi::tch_ops_stack_push(self.raw, &value) }.check()

@@ -180,6 +180,14 @@ impl Args {
         str -> &str, "a string", Value::Str(text) => text;
     }
 
+    /// A `bool[]` argument, which only libtorch's own operators have.
+    pub(crate) fn bools(&self, name: &str) -> Result<&[bool]> {
+        match self.value(name)? {
+            Value::Bools(flags) => Ok(flags),
+            other => Err(Error::argument(name, "a list of bools", other.type_name())),
+        }
+    }
+
     /// Every tensor, with the name of its argument.
     pub(crate) fn named_tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         let arguments = self.names.iter().zip(&self.values);
@@ -187,7 +195,7 @@ impl Args {
     }
 
     /// Keeps a pointer from reaching a kernel of another device.
-    pub(super) fn check_one_device(&self, cpu_scalars: bool) -> Result<()> {
+    pub(crate) fn check_one_device(&self, cpu_scalars: bool) -> Result<()> {
         // tch calls the Meta device Mps.
         let describe = |device| if device == Device::Mps { "Meta".into() } else { format!("{device:?}") };
         let mut devices = self

@@ -76,6 +76,11 @@ fn with_cache<P: Problem, T>(work: impl FnOnce(&mut Cache<P>) -> T) -> T {
     })
 }
 
+/// The best config, unseen by inspections.
+pub fn best<P: Problem>(problem: &P) -> Result<Rc<P::Config>> {
+    Configs::of(problem, false).take(0, problem)
+}
+
 /// The best config, or the one that an inspection forces.
 pub fn choose<P: Problem>(problem: &P) -> Result<Rc<P::Config>> {
     if inspection::is_active() {
@@ -84,7 +89,7 @@ pub fn choose<P: Problem>(problem: &P) -> Result<Rc<P::Config>> {
     if let Some(config) = with_cache::<P, _>(|cache| cache.get(problem).cloned()) {
         return Ok(config);
     }
-    let config = Configs::of(problem, false).take(0, problem)?;
+    let config = best(problem)?;
     with_cache::<P, _>(|cache| {
         if cache.len() >= MOST_CACHED {
             cache.clear();

@@ -21,3 +21,5 @@ mod sizes;
 mod target;
 
 pub use machine::Machine;
+pub use sizes::{TUNED_SMS, type_name};
+pub use target::Target;

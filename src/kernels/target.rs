@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::LazyLock;
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::inspection;
 use crate::Result;
@@ -22,30 +22,37 @@ impl Target {
     }
 
     pub fn with_kind(tensor: &Tensor, kind: Kind) -> Result<Self> {
-        static IS_PORTABLE: LazyLock<bool> = LazyLock::new(|| {
-            std::env::var_os("TCH_OPS_PORTABLE").is_some_and(|value| !value.is_empty() && value != "0")
-        });
         let element = match kind {
             Kind::Half => ElementType::Half,
             Kind::BFloat16 => ElementType::BFloat16,
             Kind::Double => ElementType::Double,
             _ => ElementType::Float,
         };
-        let mut target = Self { element, ..Self::default() };
-        if inspection::is_active() {
-            target.observe = Some(inspection::observe_launch);
-            if let Some((card, _)) = inspection::simulated() {
+        if !inspection::is_active() {
+            return Ok(Self { element, ..Self::on(tensor.device())? });
+        }
+        let target = match inspection::simulated() {
+            Some((card, _)) => {
                 require!(
                     !tensor.device().is_cuda(),
                     "x",
                     "the CPU or Meta while a card is simulated",
                     "a GPU"
                 );
-                return Ok(Self { card, is_simulated: 1, ..target });
+                Self { card, is_simulated: 1, ..Self::default() }
             }
-        }
-        let stream = Stream::current(tensor.device())?;
-        (target.stream, target.device) = (stream.raw()?, stream.0.device);
+            None => Self::on(tensor.device())?,
+        };
+        Ok(Self { element, observe: Some(inspection::observe_launch), ..target })
+    }
+
+    /// The current stream of the current device, with no type. It fails if the build has no kernels for the card.
+    pub fn on(device: Device) -> Result<Self> {
+        static IS_PORTABLE: LazyLock<bool> = LazyLock::new(|| {
+            std::env::var_os("TCH_OPS_PORTABLE").is_some_and(|value| !value.is_empty() && value != "0")
+        });
+        let stream = Stream::current(device)?;
+        let mut target = Self { stream: stream.raw()?, device: stream.0.device, ..Self::default() };
         // SAFETY: the stream is libtorch's, and its device is the current one while an operator runs.
         unsafe { ffi::tch_ops_describe_card(&mut target) }.check()?;
         target.card.has_wgmma &= i32::from(!*IS_PORTABLE);

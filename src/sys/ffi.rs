@@ -74,6 +74,28 @@ unsafe extern "C" {
     pub fn tch_ops_operator_complete(op: Handle, stack: *mut c_void) -> Status;
     pub fn tch_ops_operator_call(op: Handle, stack: *mut c_void) -> Status;
 
+    pub fn tch_ops_command_register(
+        schema: *const c_char,
+        run: extern "C" fn(*const c_void, *mut c_void) -> Status,
+        command: *const c_void,
+    ) -> Status;
+
+    pub fn tch_ops_override_register(
+        op: Handle,
+        device: Stage,
+        serve: extern "C" fn(*const c_void, *mut c_void, *const c_void, &mut bool) -> Status,
+        state: *const c_void,
+    ) -> Status;
+    pub fn tch_ops_override_call_original(original: *const c_void, stack: *mut c_void) -> Status;
+    pub fn tch_ops_override_signature(
+        original: *const c_void,
+        stack: *const c_void,
+        words: *mut i64,
+        length: &mut usize,
+    ) -> Status;
+    fn tch_ops_tensor_suggests_channels_last(tensor: *const C_tensor, suggests: &mut bool) -> Status;
+    fn tch_ops_cudnn_reserve_bytes(x: *const C_tensor, bytes: &mut usize) -> Status;
+
     pub fn tch_ops_function_apply(state: *mut c_void, table: &FunctionTable, stack: *mut c_void) -> Status;
     pub fn tch_ops_run_backward(stack: *mut c_void, keep_graph: bool, create_graph: bool) -> Status;
     pub safe fn tch_ops_backward_threads_swap(enabled: bool) -> bool;
@@ -172,4 +194,18 @@ pub(crate) fn kind_code(kind: tch::Kind) -> crate::Result<i32> {
 pub(crate) fn is_same_tensor(a: &tch::Tensor, b: &tch::Tensor) -> bool {
     // SAFETY: both tensors are live.
     unsafe { tch_ops_tensor_is_same(a.as_ptr(), b.as_ptr()) }
+}
+
+pub(crate) fn suggests_channels_last(tensor: &tch::Tensor) -> crate::Result<bool> {
+    let mut suggests = false;
+    // SAFETY: the tensor is live.
+    unsafe { tch_ops_tensor_suggests_channels_last(tensor.as_ptr(), &mut suggests) }
+        .check()
+        .map(|()| suggests)
+}
+
+pub(crate) fn cudnn_reserve_bytes(x: &tch::Tensor) -> crate::Result<usize> {
+    let mut bytes = 0;
+    // SAFETY: the tensor is live.
+    unsafe { tch_ops_cudnn_reserve_bytes(x.as_ptr(), &mut bytes) }.check().map(|()| bytes)
 }

@@ -7,6 +7,7 @@ use tch::{Kind, Tensor};
 
 use crate::Result;
 use crate::dispatch::{Dim, empty, empty_in_order, sizes, steps};
+use crate::sys::ffi;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Layout {
@@ -32,6 +33,11 @@ impl Layout {
             }
         }
         Ok(Self::Contiguous)
+    }
+
+    /// The one that libtorch takes the tensor to have.
+    pub fn suggested_by(tensor: &Tensor) -> Result<Self> {
+        Ok(if ffi::suggests_channels_last(tensor)? { Self::ChannelsLast } else { Self::Contiguous })
     }
 
     /// The axes, outermost first.
@@ -77,6 +83,11 @@ impl Layout {
             Self::Contiguous => [channels * height * width, height * width, width, 1],
             Self::ChannelsLast => [channels * height * width, 1, channels * width, channels],
         }
+    }
+
+    /// The strides of a dense tensor of any rank.
+    pub fn dense_strides(self, sizes: &[i64]) -> Vec<i64> {
+        (0..sizes.len()).map(|axis| self.around(sizes, axis)[2]).collect()
     }
 
     /// How many elements lie outside an axis in memory, along it, and inside it.

@@ -1,5 +1,6 @@
 //! The one integration-test binary: each binary embeds every kernel.
 
+mod acceleration;
 mod autograd;
 mod build;
 mod cases;

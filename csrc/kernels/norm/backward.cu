@@ -29,7 +29,7 @@ struct Backward {
   };
 
   __device__ Given given(int64_t channel) const {
-    return {line_of<T>(p.norm, channel), inverse_deviation_of(p.norm, get<T>(p.norm.var, channel))};
+    return {line_of<T>(p.norm, channel), inverse_deviation_of<T>(p.norm, channel)};
   }
 
   // Calls `use(place, grad, x)` with the gradient before the ReLU.
@@ -116,6 +116,8 @@ struct Backward {
     p.relu && !p.output ? each<kRecomputed>(walk, p.grad, constants, finish)
                         : each<kNone>(walk, p.output ? p.masked_grad : p.grad, constants, finish);
   }
+
+  __device__ void after_map() const {}
 };
 
 template <class T>

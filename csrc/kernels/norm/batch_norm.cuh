@@ -1,7 +1,7 @@
 // Both passes of batch norm take two sums over each channel, finish them, and then map each element. This
 // file has a kernel for each `Schedule` of abi/norm.h. forward.cu and backward.cu each give a `Pass` with the
 // formulas: what is `given` of a channel, its `sum`, how to `finish` that into the `Constants` of the `map`,
-// and how to read those back once `finished`.
+// how to read those back once `finished`, and what a launch without sums does `after_map`.
 //
 // Tile:   One split of one channel; or by columns, up to 32 vectors of every `splits`-th group of rows.
 // Loads:  Each thread its own vectors, four to eight ahead. A resident block copies its split by cp.async.
@@ -40,15 +40,16 @@ struct Line {
   __device__ A operator()(A x) const { return fma(x - mean, scale, bias); }
 };
 
-template <class A>
-__device__ A inverse_deviation_of(const Normalisation& norm, A variance) {
-  return rsqrt(variance + A(norm.eps));
+template <class T>
+__device__ Acc<T> inverse_deviation_of(const Normalisation& norm, int64_t channel) {
+  const Acc<T> stored = get<T>(norm.var, channel);
+  return norm.is_inverted ? stored : rsqrt(stored + Acc<T>(norm.eps));
 }
 
 template <class T>
 __device__ Line<Acc<T>> line_of(const Normalisation& norm, int64_t channel) {
   return {get<T>(norm.mean, channel),
-          get<T>(norm.weight, channel, 1) * inverse_deviation_of(norm, get<T>(norm.var, channel)),
+          get<T>(norm.weight, channel, 1) * inverse_deviation_of<T>(norm, channel),
           get<T>(norm.bias, channel)};
 }
 
@@ -88,6 +89,7 @@ __global__ __launch_bounds__(kNchwThreads, 2) void nchw_kernel(const __grid_cons
     constants = pass.finished(channel);
   }
   if (maps) pass.map(walk, &constants);
+  if (!sums) pass.after_map();
 }
 
 // The second stage of a channel's sums, for common/partial_sums.cuh. By columns, each of its columns has
@@ -162,6 +164,7 @@ __global__ __launch_bounds__(kColumnThreads, 2) void columns_kernel(const __grid
 #pragma unroll
   for (int i = 0; i < N; ++i) constants[i] = pass.finished(walk.channel(s, i));
   pass.map(walk, constants);
+  if (!sums) pass.after_map();
 }
 
 // A sum travels between running blocks as its inverted bits, so that zero can mean "not yet".

@@ -6,6 +6,15 @@ namespace tch_ops::norm {
 
 namespace {
 
+// Each pair is a mean and a variance.
+template <class T>
+__device__ void move_running(const RunningStatistics& running, int64_t channel, Vector<Acc<T>, 2> before,
+                             Vector<Acc<T>, 2> batch) {
+  const double kept = 1 - running.momentum;
+  set<T>(running.mean, channel, kept * before[0] + running.momentum * batch[0]);
+  set<T>(running.var, channel, kept * before[1] + running.momentum * running.unbiasing * batch[1]);
+}
+
 template <class T>
 struct Forward {
   using A = Acc<T>;
@@ -20,13 +29,13 @@ struct Forward {
 
   // The sums are of the distances from `origin`, the channel's first value, and of their squares.
   struct Given {
-    A origin, weight, bias;
+    A origin, weight, bias, running_mean, running_var;
   };
   using Constants = Line<A>;
 
   __device__ Given given(int64_t channel) const {
     return {widen(x()[channel * p.tiling.inner]), get<T>(p.norm.weight, channel, 1),
-            get<T>(p.norm.bias, channel)};
+            get<T>(p.norm.bias, channel), get<T>(p.running.mean, channel), get<T>(p.running.var, channel)};
   }
 
   // A thread measures from its own first value, so that neither a large mean nor an outlier costs f32 its
@@ -64,8 +73,14 @@ struct Forward {
     const double distance = total.x * p.tiling.inverse_count;
     const A mean = given.origin + distance,
             var = relu(total.y * p.tiling.inverse_count - distance * distance);
-    if (writes) set<T>(p.norm.mean, channel, mean), set<T>(p.norm.var, channel, var);
-    return {mean, given.weight * inverse_deviation_of(p.norm, var), given.bias};
+    const A inverse_deviation = rsqrt(var + A(p.norm.eps));
+    if (writes) {
+      set<T>(p.norm.mean, channel, mean);
+      set<T>(p.norm.var, channel, p.norm.is_inverted ? inverse_deviation : var);
+      if (p.running.mean.data)
+        move_running<T>(p.running, channel, {given.running_mean, given.running_var}, {mean, var});
+    }
+    return {mean, given.weight * inverse_deviation, given.bias};
   }
 
   __device__ Constants finished(int64_t channel) const { return line_of<T>(p.norm, channel); }
@@ -100,6 +115,18 @@ struct Forward {
     };
     p.residual ? run(std::true_type()) : run(std::false_type());
   }
+
+  // The threads of the whole grid take the channels round robin.
+  __device__ void after_map() const {
+    if (!p.saved_mean.data) return;
+    const int64_t threads = blockDim.x * blockDim.y;
+#pragma unroll 1
+    for (int64_t channel = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x;
+         channel < p.tiling.channels; channel += gridDim.x * threads) {
+      set<T>(p.saved_mean, channel, get<T>(p.norm.mean, channel));
+      set<T>(p.saved_inverse, channel, inverse_deviation_of<T>(p.norm, channel));
+    }
+  }
 };
 
 template <class T>
@@ -112,9 +139,8 @@ __global__ void update_kernel(const __grid_constant__ UpdateParams p) {
   await_previous_kernel();
   const int64_t c = thread_index();
   if (c >= p.channels) return;
-  set<T>(p.running_mean, c, (1 - p.momentum) * get<T>(p.running_mean, c) + p.momentum * get<T>(p.mean, c));
-  set<T>(p.running_var, c,
-         (1 - p.momentum) * get<T>(p.running_var, c) + p.momentum * p.unbiasing * get<T>(p.var, c));
+  move_running<T>(p.running, c, {get<T>(p.running.mean, c), get<T>(p.running.var, c)},
+                  {get<T>(p.mean, c), get<T>(p.var, c)});
 }
 
 template <class T>

@@ -12,7 +12,7 @@ pub use geometry::{Geometry, Pass};
 use tch::Tensor;
 
 use super::Machine;
-use super::choice::{Configs, Problem, choose};
+use super::choice::{Configs, Problem, best, choose};
 use super::copy::{alignment_in, arranged, filled};
 use super::sizes::Alignment;
 use super::target::Target;
@@ -116,6 +116,13 @@ impl ConvProblem {
         }
         self
     }
+}
+
+/// The name of the config for aligned tensors.
+pub fn best_config(geometry: &Geometry, machine: Machine, pass: Pass) -> Result<String> {
+    let problem =
+        ConvProblem { machine, geometry: *geometry, pass, shift_border: None, is_aligned: [true; 2] };
+    Ok(best(&problem)?.to_string())
 }
 
 /// Moves each channel of the input by its own distance, except in a border.

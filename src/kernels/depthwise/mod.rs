@@ -8,9 +8,9 @@ mod wide;
 use std::{fmt, ptr};
 
 use problem::DepthwiseProblem;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
-use super::choice::{Configs, Problem, choose};
+use super::choice::{Configs, Problem, best, choose};
 use super::conv::{Geometry, Pass};
 use super::copy::arranged;
 use super::sizes::{Alignment, bytes_of, partial_sum_sharers};
@@ -90,6 +90,12 @@ impl DepthwiseConfig {
             }
         }
     }
+}
+
+/// The name of the config for aligned tensors.
+pub fn best_config(geometry: &Geometry, kind: Kind, pass: Pass) -> Result<String> {
+    Ok(best(&DepthwiseProblem { geometry: *geometry, kind, pass, alignments: [Alignment::FULL; 2] })?
+        .to_string())
 }
 
 /// `tensors` are the source and the target, dense in the geometry's layout.

@@ -13,7 +13,8 @@ use super::sizes::Alignment;
 use super::target::{Target, address, scratch};
 use crate::Result;
 use crate::sys::abi::norm::{
-    BackwardParams, ForwardParams, Normalisation, PerChannel, Schedule, Tiling, UpdateParams,
+    BackwardParams, ForwardParams, Normalisation, PerChannel, RunningStatistics, Schedule, Tiling,
+    UpdateParams,
 };
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
@@ -26,6 +27,29 @@ pub struct Settings {
     pub relu: bool,
     /// Where the ReLU levels off. If it never does, NaN, which no value reaches.
     pub ceiling: f64,
+    /// Whether `1 / sqrt(variance + eps)` stands in for the variance, as in what libtorch saves.
+    pub is_inverted: bool,
+}
+
+/// Contiguous running statistics, and how far a batch moves them.
+#[derive(Clone, Copy)]
+pub struct Running<'a> {
+    pub mean: &'a Tensor,
+    pub var: &'a Tensor,
+    pub momentum: f64,
+    /// The batch's values in each channel.
+    pub count: i64,
+}
+
+impl Running<'_> {
+    pub fn unbiasing(&self) -> f64 {
+        self.count as f64 / (self.count - 1) as f64
+    }
+
+    fn params(self) -> RunningStatistics {
+        let [mean, var] = [self.mean, self.var].map(|tensor| PerChannel::of(Some(tensor)));
+        RunningStatistics { mean, var, momentum: self.momentum, unbiasing: self.unbiasing() }
+    }
 }
 
 /// The tensors of a forward pass. In training, the statistics are written.
@@ -36,6 +60,10 @@ pub struct Forward<'a> {
     pub residual: Option<&'a Tensor>,
     pub output: &'a Tensor,
     pub training: bool,
+    /// Training moves them.
+    pub running: Option<Running<'a>>,
+    /// Evaluation writes the mean and `1 / sqrt(variance + eps)` into these contiguous tensors.
+    pub saved: [Option<&'a Tensor>; 2],
 }
 
 /// The tensors of a backward pass.
@@ -81,7 +109,8 @@ impl Shared {
         }
         let [weight, bias, mean, var] =
             std::array::from_fn(|i| PerChannel::of(owners[i].as_ref().or(per_channel[i])));
-        let norm = Normalisation { weight, bias, mean, var, eps: settings.eps, ceiling: settings.ceiling };
+        let Settings { eps, ceiling, is_inverted, .. } = *settings;
+        let norm = Normalisation { weight, bias, mean, var, eps, ceiling, is_inverted: is_inverted.into() };
         // One allocation serves both, since the host bounds small layers.
         let (mut tiling, pairs) = (config.tiling, spare + config.partials);
         owners[4] = (pairs > 0).then(|| scratch(x, &[pairs, 2], Kind::Double)).transpose()?;
@@ -117,6 +146,7 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
     };
     let shared = Shared::new(&problem, settings, &x, pass.per_channel, 0)?;
     let (training, relu) = (pass.training.into(), settings.relu.into());
+    let [saved_mean, saved_inverse] = pass.saved.map(PerChannel::of);
     // SAFETY: all tensors of the data's shape are dense in the layout, and `shared` owns the others.
     unsafe {
         ForwardParams {
@@ -125,6 +155,9 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
             x: x_data,
             residual,
             output,
+            running: pass.running.map(Running::params).unwrap_or_default(),
+            saved_mean,
+            saved_inverse,
             training,
             relu,
         }
@@ -178,20 +211,10 @@ pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
     unsafe { params.launch(&target) }
 }
 
-/// The running statistics are contiguous. `x` gives the type that they may have besides its accumulator's.
-pub fn update(
-    running: [&Tensor; 2],
-    batch: [&Tensor; 2],
-    x: &Tensor,
-    momentum: f64,
-    unbiasing: f64,
-) -> Result<()> {
+/// `x` gives the type that the statistics may have besides its accumulator's.
+pub fn update(running: Running, batch: [&Tensor; 2], x: &Tensor) -> Result<()> {
     let (batch, channels) = ([batch[0].f_contiguous()?, batch[1].f_contiguous()?], batch[0].numel() as i64);
-    let [running_mean, running_var, mean, var] =
-        [running[0], running[1], &batch[0], &batch[1]].map(|tensor| PerChannel::of(Some(tensor)));
+    let [mean, var] = batch.each_ref().map(|tensor| PerChannel::of(Some(tensor)));
     // SAFETY: all four are contiguous, and their lengths and types were checked.
-    unsafe {
-        UpdateParams { running_mean, running_var, mean, var, channels, momentum, unbiasing }
-            .launch(&Target::of(x)?)
-    }
+    unsafe { UpdateParams { running: running.params(), mean, var, channels }.launch(&Target::of(x)?) }
 }

@@ -73,5 +73,5 @@ pub fn settings_of(args: &Args, is_relu6: bool) -> Result<Settings> {
     let (layout, shape) = (Layout::of(x)?, x.size());
     let sizes = layout.around(&shape, args.int("channel_dim")?.rem_euclid(shape.len() as i64) as usize);
     let (relu, ceiling) = if is_relu6 { (true, 6.0) } else { (args.bool("relu")?, f64::NAN) };
-    Ok(Settings { layout, sizes, eps: args.float("eps")?, relu, ceiling })
+    Ok(Settings { layout, sizes, eps: args.float("eps")?, relu, ceiling, is_inverted: false })
 }

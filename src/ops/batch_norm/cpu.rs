@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use crate::Result;
-use crate::kernels::norm::{Forward, Reverse, Settings};
+use crate::kernels::norm::{Forward, Reverse, Running, Settings};
 use crate::sys::parallel_for_each;
 use crate::tensor::host::{self, Real, Values, with_real};
 
@@ -138,7 +138,12 @@ impl<F: Real> Line<F> {
         let line = |channel: usize| {
             let get =
                 |index: usize, fallback: F| values[index].as_ref().map_or(fallback, |values| values[channel]);
-            let inverse_deviation = (get(3, F::one()) + F::rounded(settings.eps)).sqrt().recip();
+            let stored = get(3, F::one());
+            let inverse_deviation = if settings.is_inverted {
+                stored
+            } else {
+                (stored + F::rounded(settings.eps)).sqrt().recip()
+            };
             Self {
                 mean: get(2, F::zero()),
                 scale: get(0, F::one()) * inverse_deviation,
@@ -179,8 +184,20 @@ fn forward_in<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
             .unzip();
         host::assign(&mut mean.shallow_clone(), &means)?;
         host::assign(&mut var.shallow_clone(), &vars)?;
+        if let Some(running) = pass.running {
+            update(running, [mean, var], pass.x)?;
+        }
+        if settings.is_inverted {
+            let _ = var.shallow_clone().f_add_scalar_(settings.eps)?.f_rsqrt_()?;
+        }
     }
     let (lines, ceiling) = (Line::<F>::all(pass.per_channel, settings)?, F::rounded(settings.ceiling));
+    if let [Some(mean), Some(inverse)] = pass.saved {
+        let (means, inverses): (Vec<_>, Vec<_>) =
+            lines.iter().map(|line| (line.mean.as_f64(), line.inverse_deviation.as_f64())).unzip();
+        host::assign(&mut mean.shallow_clone(), &means)?;
+        host::assign(&mut inverse.shallow_clone(), &inverses)?;
+    }
     data.map(&mut settings.layout.view(pass.output)?, inputs, &lines, move |line, [x, _, residual]| {
         let y = line.at(x) + residual.unless(!adds);
         if y > ceiling { ceiling } else { y.unless(relu & (y <= F::zero())) }
@@ -237,16 +254,11 @@ fn backward_in<F: Real>(settings: &Settings, mut pass: Reverse) -> Result<()> {
     )
 }
 
-pub fn update(
-    running: [&Tensor; 2],
-    batch: [&Tensor; 2],
-    _: &Tensor,
-    momentum: f64,
-    unbiasing: f64,
-) -> Result<()> {
-    for ((running, batch), factor) in running.into_iter().zip(batch).zip([momentum, momentum * unbiasing]) {
-        let moved =
-            running.f_to_kind(Kind::Double)? * (1.0 - momentum) + batch.f_to_kind(Kind::Double)? * factor;
+pub fn update(running: Running, batch: [&Tensor; 2], _: &Tensor) -> Result<()> {
+    let (momentum, factors) = (running.momentum, [1.0, running.unbiasing()]);
+    for ((running, batch), factor) in [running.mean, running.var].into_iter().zip(batch).zip(factors) {
+        let moved = running.f_to_kind(Kind::Double)? * (1.0 - momentum)
+            + batch.f_to_kind(Kind::Double)? * (momentum * factor);
         running.shallow_clone().f_copy_(&moved)?;
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Batch normalisation, fused with a residual and a ReLU, or with a ReLU6.
 
 mod check;
-mod cpu;
+pub mod cpu;
 mod operators;
 
 pub use operators::{Eval, Gradients, Train, Update};

@@ -6,7 +6,7 @@ use super::check::{BatchNormCall, settings_of};
 use super::cpu;
 use crate::dispatch::{Args, Backward, Operator, Saves, empty};
 use crate::error::require;
-use crate::kernels::norm::{self, Forward, Reverse, Settings};
+use crate::kernels::norm::{self, Forward, Reverse, Running, Settings};
 use crate::ops::Builtin;
 use crate::tensor::check;
 use crate::tensor::wanted::{self, Wanted};
@@ -48,7 +48,15 @@ impl Public {
         let residual = if is_relu6 { None } else { args.optional_tensor("residual")? };
         compute(
             &settings_of(args, is_relu6)?,
-            &Forward { x, per_channel, residual, output: &outputs[0], training },
+            &Forward {
+                x,
+                per_channel,
+                residual,
+                output: &outputs[0],
+                training,
+                running: None,
+                saved: [None; 2],
+            },
         )
     }
 
@@ -229,18 +237,15 @@ impl<const RELU6: bool> Operator for Gradients<RELU6> {
 /// Only the shape of `x` is read.
 pub struct Update;
 
-type UpdateFn = fn([&Tensor; 2], [&Tensor; 2], &Tensor, f64, f64) -> Result<()>;
-
 impl Update {
-    fn run(args: &Args, update: UpdateFn) -> Result<()> {
+    fn run(args: &Args, update: fn(Running, [&Tensor; 2], &Tensor) -> Result<()>) -> Result<()> {
         let (x, momentum) = (args.tensor("x")?, args.float("momentum")?);
         if x.numel() == 0 {
             return Ok(());
         }
         let batch = [args.tensor("mean")?, args.tensor("var")?];
-        let running = [args.tensor("running_mean")?, args.tensor("running_var")?];
-        let count = (x.numel() / batch[0].numel()) as f64;
-        update(running, batch, x, momentum, count / (count - 1.0))
+        let (mean, var) = (args.tensor("running_mean")?, args.tensor("running_var")?);
+        update(Running { mean, var, momentum, count: (x.numel() / batch[0].numel()) as i64 }, batch, x)
     }
 }
 

@@ -26,6 +26,8 @@ pub struct ConvCall<'a> {
     pub is_depthwise: bool,
     pub sides: [Dim; 2],
     pub output_shape: [Dim; 4],
+    /// `None` leaves it to libtorch's switch.
+    pub allows_tf32: Option<bool>,
 }
 
 impl<'a> ConvCall<'a> {
@@ -77,13 +79,18 @@ impl<'a> ConvCall<'a> {
             is_depthwise,
             sides: [shape[2].clone(), shape[3].clone()],
             output_shape,
+            allows_tf32: None,
+        })
+    }
+
+    pub fn check_bias(&self, bias: Option<&Tensor>) -> Result<()> {
+        bias.map_or(Ok(()), |bias| {
+            check::has_kind_and_shape("bias", bias, self.kind, &self.output_shape[1..2])
         })
     }
 
     pub fn output(&self, bias: Option<&Tensor>, has_batch: bool) -> Result<Tensor> {
-        if let Some(bias) = bias {
-            check::has_kind_and_shape("bias", bias, self.kind, &self.output_shape[1..2])?;
-        }
+        self.check_bias(bias)?;
         if has_batch {
             return self.layout.empty(self.x, &self.output_shape, self.kind);
         }

@@ -1,10 +1,10 @@
 //! Convolutions. One backward operator serves them all, and with them gives every higher derivative.
 
-pub(super) mod check;
-pub(super) mod cpu;
+pub mod check;
+pub mod cpu;
 
 use check::ConvCall;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::map::derivative::through_relu;
 use super::{Builtin, panicking};
@@ -85,7 +85,7 @@ pub fn f_depthwise_conv2d(
 panicking!(depthwise_conv2d = f_depthwise_conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, window: Window) -> Tensor);
 
 /// Those of x, the weight and the bias.
-type Gradients = [Option<Tensor>; 3];
+pub type Gradients = [Option<Tensor>; 3];
 
 /// An image without a batch axis as a batch of one.
 fn batch_of_one(image: &Tensor) -> Result<Option<Tensor>> {
@@ -154,15 +154,35 @@ pub(super) fn set_some<const N: usize>(
         .try_for_each(|(name, gradient)| gradient.map_or(Ok(()), |gradient| pass.set(name, gradient?)))
 }
 
-fn on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &mut Tensor) -> Result<()> {
+fn dense_launches(conv: &ConvCall) -> Result<Conv<'static>> {
+    let mut launches = Conv::new(conv.geometry()?, conv.x, None)?;
+    if let Some(allows_tf32) = conv.allows_tf32 {
+        launches.machine.is_tf32 = allows_tf32 && conv.kind == Kind::Float;
+    }
+    Ok(launches)
+}
+
+pub fn forward_on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &mut Tensor) -> Result<()> {
     if y.numel() == 0 {
         return Ok(());
     }
     if !conv.is_depthwise {
-        return Conv::new(conv.geometry()?, conv.x, None)?.forward(conv.x, conv.weight, bias, relu, y);
+        return dense_launches(conv)?.forward(conv.x, conv.weight, bias, relu, y);
     }
     depthwise::forward(&conv.geometry()?, conv.x, conv.weight, bias, y)?;
     if relu { elementwise::apply("relu(a)", y, y) } else { Ok(()) }
+}
+
+pub fn backward_on_cuda(conv: &ConvCall, grad: &Tensor, gradients: Gradients) -> Result<()> {
+    let (tensors, gradients @ [by_x, by_weight, by_bias]) =
+        ([grad, conv.x, conv.weight], gradients.each_ref().map(Option::as_ref));
+    if conv.is_depthwise {
+        return depthwise::backward(&conv.geometry()?, tensors, gradients);
+    }
+    if let Some(by_bias) = by_bias {
+        elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
+    }
+    dense_launches(conv)?.backward(tensors, by_x, by_weight)
 }
 
 pub struct Conv2d;
@@ -181,7 +201,7 @@ impl Operator for Conv2d {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        forward(args, Some(args.int("groups")?), args.bool("relu")?, &mut outputs[0], on_cuda)
+        forward(args, Some(args.int("groups")?), args.bool("relu")?, &mut outputs[0], forward_on_cuda)
     }
 
     fn saves(args: &Args) -> Result<Saves> {
@@ -216,7 +236,7 @@ impl Operator for Depthwise {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        forward(args, None, false, &mut outputs[0], on_cuda)
+        forward(args, None, false, &mut outputs[0], forward_on_cuda)
     }
 
     fn saves(_: &Args) -> Result<Saves> {
@@ -239,18 +259,6 @@ impl ConvBackward {
 
     fn checked(args: &Args) -> Result<ConvCall<'_>> {
         ConvCall::new(args.tensor("x")?, args.tensor("weight")?, Window::of(args)?, Self::groups(args)?)
-    }
-
-    fn launch(conv: &ConvCall, grad: &Tensor, gradients: Gradients) -> Result<()> {
-        let (tensors, gradients @ [by_x, by_weight, by_bias]) =
-            ([grad, conv.x, conv.weight], gradients.each_ref().map(Option::as_ref));
-        if conv.is_depthwise {
-            return depthwise::backward(&conv.geometry()?, tensors, gradients);
-        }
-        if let Some(by_bias) = by_bias {
-            elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
-        }
-        Conv::new(conv.geometry()?, conv.x, None)?.backward(tensors, by_x, by_weight)
     }
 
     fn run(
@@ -286,7 +294,7 @@ impl Operator for ConvBackward {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::run(args, outputs, Self::launch)
+        Self::run(args, outputs, backward_on_cuda)
     }
 
     /// Each gradient is linear in `grad`, and in the other of x and the weight.

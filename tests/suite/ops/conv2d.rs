@@ -83,3 +83,13 @@ fn strided_convolutions_are_right_with_fewer_instructions(#[values("AVX2", "SSE4
         }
     }
 }
+
+/// Until libtorch has set up its threads, MKL takes no more than there are cores.
+#[test]
+fn the_first_call_gives_the_bits_of_later_ones() {
+    if in_own_process(&[("OMP_NUM_THREADS", "8")]) {
+        let case = cases::row("depthwise_31");
+        let inputs = case.tensors(Kind::Float, CPU, 0);
+        case.run(&inputs).assert_identical(&case.run(&inputs));
+    }
+}

@@ -1,0 +1,127 @@
+"""Fits the rule of the mode `auto` to the files of measure.py, and writes it. Needs scikit-learn.
+
+Each family and pass gets a regression tree of the speed-up. The rule takes the largest nodes in which we gain on
+average and lose nowhere. It prints how such a rule does on layers that were held out from its fit.
+"""
+
+import argparse
+import json
+import statistics
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from sklearn.tree import DecisionTreeRegressor
+
+FEWEST_SAMPLES = 6
+# The least speed-up of any sample in a region, and of their geometric mean. Timings vary by about 2%.
+LEAST, LEAST_MEAN = 0.98, 1.05
+# The least speed-up of any sample in a region that also holds on other cards.
+WIDE = 1.5
+# Speed can fall off a cliff along these, so a region ends where its samples do.
+BOUNDED = {"bytes", "tensor_cores", "nhwc", "is_plain", "cudnn", "kernel_height", "kernel_width", "stride", "dilation"}
+FOLDS = 5
+HEADER = """# Where the mode `auto` takes our kernels. `scripts/routing/fit.py` writes this file.
+# A line is: family, passes, margin, and a range for each feature that matters. The routes define the features.
+"""
+
+Ranges = dict[str, tuple[int | None, int | None]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    layer: str
+    features: dict[str, int]
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Region:
+    ranges: Ranges
+    speedups: list[float]
+
+    def holds(self, sample: Sample) -> bool:
+        return all(
+            (low is None or low <= sample.features[name]) and (high is None or sample.features[name] <= high)
+            for name, (low, high) in self.ranges.items()
+        )
+
+    def __str__(self) -> str:
+        ends = {name: ["" if end is None else str(end) for end in pair] for name, pair in self.ranges.items()}
+        ranges = " ".join(f"{name}={low if low == high else f'{low}..{high}'}" for name, (low, high) in ends.items())
+        worst, mean = min(self.speedups), statistics.geometric_mean(self.speedups)
+        margin = "wide" if worst >= WIDE else "narrow"
+        return f"{margin} {ranges}  # {len(self.speedups)} layers: {mean:.2f}x, worst {worst:.2f}x"
+
+
+def regions(samples: list[Sample], least: float) -> Iterator[Region]:
+    """Those in which no sample is below `least`."""
+    if len(samples) < FEWEST_SAMPLES:
+        return
+    names = list(samples[0].features)
+    values = np.array([[sample.features[name] for name in names] for sample in samples])
+    speedups = np.array([sample.speedup for sample in samples])
+    # Only the neighbourhood of the border matters, and logarithms put a threshold at the geometric mean of two sizes.
+    target = np.clip(np.log(speedups / least), -0.15, 0.15)
+    tree = DecisionTreeRegressor(min_samples_leaf=FEWEST_SAMPLES, random_state=0).fit(np.log1p(values), target).tree_
+
+    def visit(node: int, inside: np.ndarray, ranges: Ranges) -> Iterator[Region]:
+        own = speedups[inside]
+        if own.size and own.min() >= least and statistics.geometric_mean(own) >= LEAST_MEAN:
+            columns = zip(names, values[inside].T, strict=True)
+            hull: Ranges = {name: (int(column.min()), int(column.max())) for name, column in columns if name in BOUNDED}
+            yield Region(ranges | hull, own.tolist())
+        elif tree.children_left[node] >= 0:
+            name, last = names[tree.feature[node]], int(np.expm1(tree.threshold[node]))
+            is_left, (low, high) = values[:, tree.feature[node]] <= last, ranges.get(name, (None, None))
+            yield from visit(tree.children_left[node], inside & is_left, ranges | {name: (low, last)})
+            yield from visit(tree.children_right[node], inside & ~is_left, ranges | {name: (last + 1, high)})
+
+    # Nor does a region reach below the smallest layers that were measured.
+    floor: Ranges = {
+        name: (int(low), None)
+        for name, low in zip(names, values.min(0), strict=True)
+        if name in ("inputs", "alignment")
+    }
+    yield from visit(0, np.ones(len(samples), bool), floor)
+
+
+def fit(samples: list[Sample]) -> list[Region]:
+    return [*regions(samples, WIDE), *(region for region in regions(samples, LEAST) if min(region.speedups) < WIDE)]
+
+
+def held_out_speedups(samples: list[Sample]) -> Iterator[float]:
+    for fold in range(FOLDS):
+        is_held = [zlib.crc32(sample.layer.encode()) % FOLDS == fold for sample in samples]
+        rule = fit([sample for sample, held in zip(samples, is_held, strict=True) if not held])
+        for sample in (sample for sample, held in zip(samples, is_held, strict=True) if held):
+            yield sample.speedup if any(region.holds(sample) for region in rule) else 1.0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurements", nargs="+", type=Path)
+    parser.add_argument("--output", type=Path, default=Path("src/accelerate/rule.txt"))
+    args = parser.parse_args()
+    rows = [json.loads(line) for path in args.measurements for line in path.read_text().splitlines()]
+    groups = defaultdict(list)
+    for row in rows:
+        groups[f"{row['family']} {row['pass']}"].append(
+            Sample(row["layer"], row["features"], row["libtorch"] / row["ours"])
+        )
+
+    lines = [f"# Fitted to {len(rows)} passes on: {', '.join(sorted({row['card'] for row in rows}))}."]
+    print(f"{'held out':<30}{'layers':>7}{'mean':>7}{'ideal':>7}{'worst':>7}{'under 0.95':>11}")
+    for name, samples in sorted(groups.items()):
+        lines += [f"{name} {region}" for region in fit(samples)]
+        held = list(held_out_speedups(samples))
+        mean, ideal = map(statistics.geometric_mean, (held, [max(sample.speedup, 1) for sample in samples]))
+        print(f"{name:<30}{len(held):>7}{mean:>7.2f}{ideal:>7.2f}{min(held):>7.2f}{sum(s < 0.95 for s in held):>11}")
+    args.output.write_text(HEADER + "\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main()

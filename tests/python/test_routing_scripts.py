@@ -1,0 +1,78 @@
+"""The scripts that measure and fit the rule, without a GPU."""
+
+import itertools
+import json
+import random
+import subprocess
+import sys
+
+import torch
+
+sys.path.insert(0, "scripts/routing")
+import fit  # noqa: E402
+import measure  # noqa: E402
+
+
+def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
+    monkeypatch.setattr(measure, "BATCHES", [2])
+    torch.ops.tch_ops._route_cpu()
+    collector = measure.Collector()
+    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), torch.nn.BatchNorm2d(4)).to("meta")
+    with collector:
+        network(torch.empty(2, 4, 9, 9, device="meta"))
+    assert {layer.kind() for layer in collector.layers} == {"depthwise", "batch norm"}
+
+    def timer(step):
+        step()
+        return {"always": 1.0, "off": 3.0}[torch.ops.tch_ops.acceleration()]
+
+    endless = measure.measurements([[layer] for layer in sorted(collector.layers)], 0, "cpu", timer)
+    rows = [*itertools.islice(endless, 60)]
+    endless.close()
+    assert {(row["family"], row["pass"]) for row in rows} >= {
+        *(("depthwise-stencil", name) for name in ["forward", "dgrad", "wgrad"]),
+        *(("batch-norm-train", name) for name in ["forward", "backward"]),
+        ("batch-norm-eval", "forward"),
+    }
+    assert all((row["ours"], row["libtorch"], row["features"]["batch"]) == (1, 3, 2) for row in rows)
+    assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
+
+
+def invented_samples(count, seed):
+    """We lose on small inputs and at stride 2, gain a little on middling ones, and much on large ones."""
+    draw = random.Random(seed)
+    for index in range(count):
+        features = {
+            "inputs": int(10 ** draw.uniform(2, 8)),
+            "stride": draw.choice([1, 2]),
+            "width": draw.randint(1, 99),
+        }
+        speedup = 0.5 if features["stride"] == 2 or features["inputs"] < 1e4 else 1.2 if features["inputs"] < 1e6 else 3
+        yield fit.Sample(str(index), features, speedup * draw.uniform(0.98, 1.02))
+
+
+def test_the_rule_finds_the_borders_and_does_not_reach_beyond_its_samples():
+    rule = fit.fit([*invented_samples(600, 0)])
+
+    def margins(inputs, stride):
+        sample = fit.Sample("", {"inputs": inputs, "stride": stride, "width": 7}, 1)
+        return {str(region).split()[0] for region in rule if region.holds(sample)}
+
+    assert [margins(inputs, 1) for inputs in (5, 8000, 12_000, 800_000)] == [set(), set(), {"narrow"}, {"narrow"}]
+    assert "wide" in margins(1_200_000, 1) and "wide" in margins(10**10, 1)
+    assert margins(10**7, 2) == margins(10**7, 3) == set()
+
+
+def test_the_file_has_a_line_for_each_region(tmp_path):
+    row = {"family": "f", "pass": "dgrad", "card": "A card", "ours": 1}
+    lines = [
+        json.dumps(row | {"layer": s.layer, "features": s.features, "libtorch": s.speedup})
+        for s in invented_samples(300, 1)
+    ]
+    (tmp_path / "times.jsonl").write_text("\n".join(lines))
+    command = [sys.executable, fit.__file__, tmp_path / "times.jsonl", "--output", tmp_path / "rule.txt"]
+    assert "f dgrad" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    words = [line.split("#")[0].split() for line in (tmp_path / "rule.txt").read_text().splitlines()]
+    assert [(line[:3], line[3][-2:], line[4:]) for line in words if line] == [
+        (["f", "dgrad", margin], "..", ["stride=1"]) for margin in ["wide", "narrow"]
+    ]
