@@ -3,8 +3,9 @@ import os
 import pytest
 import torch
 
-LIBRARY = os.environ.get("TCH_OPS_LIBRARY", "target/release/libtch_ops.so")
-torch.ops.load_library(LIBRARY)
+import tch_ops
+
+LIBRARY = str(tch_ops._library.PATH)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
