@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::setting;
+use tch_ops_build::internal::setting;
 
 /// Each tch of the range in `Cargo.toml`, and the libtorch that it takes.
 const PAIRS: [(&str, [u32; 2]); 3] = [("0.24", [2, 11]), ("0.26", [2, 13]), ("0.27", [2, 15])];
@@ -39,6 +39,14 @@ impl Libtorch {
             PAIRS.map(|(tch, [major, minor])| format!("tch {tch} needs {major}.{minor}")).join(", "),
         );
         Ok(Self { lib, include, version })
+    }
+
+    /// Those of NVIDIA's packages beside pip's torch.
+    pub fn pip_includes(&self) -> Vec<PathBuf> {
+        let packages = fs::read_dir(self.lib.join("../../nvidia")).into_iter().flatten().flatten();
+        let mut folders: Vec<_> = packages.map(|package| package.path().join("include")).collect();
+        folders.sort();
+        folders
     }
 
     /// The C++ that its headers are written in.

@@ -51,7 +51,10 @@ def build_library() -> Path:
     settings.pop("LIBTORCH_USE_PYTORCH", None)
     settings |= {"LIBTORCH": str(Path(torch.__file__).parent), "CARGO_TARGET_DIR": str(target)}
     subprocess.run(
-        ["cargo", "build", "--release", "--lib"], cwd=workspace_for(TCH_OF_RELEASE[RELEASE]), env=settings, check=True
+        ["cargo", "build", "--release", "--package=tch-ops", "--lib"],
+        cwd=workspace_for(TCH_OF_RELEASE[RELEASE]),
+        env=settings,
+        check=True,
     )
     return target / "release/libtch_ops.so"
 

@@ -12,6 +12,7 @@ ORDERS = {
         "dispatch",
         "autograd",
         "cuda",
+        "testing",
         "tensor",
         "expression",
         "kernels",

@@ -31,6 +31,7 @@ pub mod nn;
 mod ops;
 mod sys;
 mod tensor;
+pub mod testing;
 
 pub use accelerate::{
     Acceleration, AccelerationReport, ReportRow, accelerate, acceleration, acceleration_report, f_accelerate,
@@ -51,6 +52,7 @@ pub use ops::im2col::{
     col2im, col2im_out, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im2col, im2col_out,
 };
 pub use ops::irnn::{f_irnn, f_irnn_directions, irnn, irnn_directions};
+pub use ops::map::dtype::{f_map_dtype, f_map_reduce_dtype, map_dtype, map_reduce_dtype};
 pub use ops::map::{f_map, f_map_reduce, map, map_reduce};
 pub use ops::matmul::{f_matmul, matmul};
 pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};
@@ -68,6 +70,7 @@ pub use tensor::window::Window;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/acceleration.md")]
+#[doc = include_str!("../docs/cuda-files.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/msd.md")]

@@ -167,16 +167,29 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.tch_ops.matmul(a, b)
 
 
-def map(expression: str, inputs: TensorList) -> Tensor:
-    """An expression of up to 8 broadcast inputs `a` to `h`, such as `a * tanh(b)`, in one kernel."""
-    return torch.ops.tch_ops.map(expression, inputs)
+def map(expression: str, inputs: TensorList, dtype: torch.dtype | None = None) -> Tensor:
+    """An expression of up to 8 broadcast inputs `a` to `h`, such as `a * tanh(b)`, in one kernel.
+
+    With the result's `dtype`, the inputs may have any mix of floating, integer and boolean types.
+    """
+    if dtype is None:
+        return torch.ops.tch_ops.map(expression, inputs)
+    return torch.ops.tch_ops.map(expression, inputs, dtype=dtype)
 
 
 def map_reduce(
-    expression: str, inputs: TensorList, reduction: str, dims: Ints | None = None, keepdim: bool = False
+    expression: str,
+    inputs: TensorList,
+    reduction: str,
+    dims: Ints | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The `sum`, `mean`, `max` or `min` of a `map` that is never stored. No `dims` means all axes."""
-    return torch.ops.tch_ops.map_reduce(expression, inputs, reduction, optional_ints(dims, 1), keepdim)
+    axes = optional_ints(dims, 1)
+    if dtype is None:
+        return torch.ops.tch_ops.map_reduce(expression, inputs, reduction, axes, keepdim)
+    return torch.ops.tch_ops.map_reduce(expression, inputs, reduction, axes, keepdim, dtype=dtype)
 
 
 def relu(x: Tensor) -> Tensor:

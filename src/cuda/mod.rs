@@ -6,6 +6,7 @@ mod device;
 mod event;
 mod graph;
 mod kernel;
+mod launcher;
 mod memory;
 mod module;
 mod nvrtc;
@@ -17,6 +18,8 @@ pub(crate) use device::{DeviceGuard, prepare};
 pub use event::Event;
 pub use graph::Graph;
 pub use kernel::{Grid, Kernel, KernelArg};
+#[doc(hidden)]
+pub use launcher::RawCall;
 pub use memory::{MemoryStats, empty_cache, memory_stats, reset_peak_memory};
 pub(crate) use module::Module;
 pub use source::KernelSource;

@@ -31,6 +31,14 @@ fn usual_folders() -> Vec<PathBuf> {
     torch.iter().cloned().chain(packages).chain([toolkit.join("lib64")]).collect()
 }
 
+/// The CUDA headers beside those libraries, as options. CUDA 13 keeps CUB and libcu++ in `cccl`.
+pub(super) fn include_options() -> Vec<String> {
+    let libraries = env::var_os(FOLDER_SETTING).map(PathBuf::from).into_iter().chain(usual_folders());
+    let folders =
+        libraries.flat_map(|folder| ["../include", "../include/cccl"].map(|path| folder.join(path)));
+    folders.filter(|folder| folder.is_dir()).map(|folder| format!("-I{}", folder.display())).collect()
+}
+
 fn open(path: &Path) -> Option<Library> {
     // SAFETY: these are NVIDIA's libraries, from the places where libtorch, the toolkit and the loader keep them.
     unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }.ok()

@@ -6,8 +6,13 @@ using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;
+#ifdef TCH_OPS_LONG_LONG
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
 using int64_t = long;
 using uint64_t = unsigned long;
+#endif
 
 // The two 16-bit types only store: arithmetic converts them to float, and assignment rounds to nearest.
 struct float16_t {

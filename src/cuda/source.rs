@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// The source of a kernel that is compiled at run time, with its constants and element type.
 ///
 /// The kernel is `extern "C" __global__`. It can use the fixed-width integer types, `float16_t` and
-/// `bfloat16_t` without any header.
+/// `bfloat16_t` without any header. It can include `cuda_fp16.h`, CUB's block and warp headers, and libcu++.
 ///
 /// ```no_run
 /// use tch::{Device, Kind, Tensor};
@@ -137,7 +137,15 @@ impl KernelSource {
     /// Machine code for a compute capability such as `(9, 0)`. It needs no GPU, so a test can check that a
     /// kernel compiles on any machine. A compile error holds NVRTC's log.
     pub fn cubin(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
-        nvrtc::compile(&self.full_text()?, &self.name, capability, &self.options)
+        let text = self.full_text()?;
+        let compile = |options: &[String]| nvrtc::compile(&text, &self.name, capability, options);
+        if !self.code.contains("include") {
+            return compile(&self.options);
+        }
+        // libcu++ declares `int64_t` as `long long`, and a header that was written for `long` still compiles.
+        let options =
+            [self.options.clone(), nvrtc::include_options(), vec!["-DTCH_OPS_LONG_LONG".into()]].concat();
+        compile(&options).or_else(|error| compile(&options[..options.len() - 1]).map_err(|_| error))
     }
 
     pub(crate) fn load(&self, device: Device) -> Result<Module> {

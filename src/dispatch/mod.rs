@@ -3,6 +3,7 @@
 //! This crate's operators and users' own implement the same [`Operator`] trait. `docs/custom-ops.md` is the guide.
 
 mod backward;
+mod backward_kernel;
 mod command;
 mod dim;
 mod handle;
@@ -14,6 +15,7 @@ mod value;
 
 pub(crate) use backward::check_gradient_shape;
 pub use backward::{Backward, Saves};
+pub use backward_kernel::{BackwardKernel, KernelPass, register_with_backward};
 pub(crate) use command::Command;
 pub use dim::{Dim, empty, empty_in_order, same_shape, shape, strides};
 pub(crate) use dim::{Dims, sizes, steps};

@@ -52,7 +52,8 @@ pub trait Operator: 'static {
     }
 
     /// Sets the gradient of each argument that needs one. Written with differentiable operators,
-    /// it gives second derivatives too, and `torch.compile` can trace it.
+    /// it gives second derivatives too, and `torch.compile` can trace it. For a kernel, implement
+    /// [`BackwardKernel`](super::BackwardKernel) instead.
     fn backward(pass: &mut Backward) -> Result<()> {
         let _ = pass;
         Err(Error::new("has no derivative"))
@@ -97,6 +98,10 @@ impl Definition {
     pub const fn with_stages(mut self, cpu: Compute, meta: Compute) -> Self {
         (self.cpu, self.meta) = (cpu, meta);
         self
+    }
+
+    pub(super) fn with_schema(self, schema: &'static str) -> Self {
+        Self { schema, ..self }
     }
 
     pub const fn autocast(mut self, cast: Cast) -> Self {
@@ -149,6 +154,15 @@ impl Definition {
         Ok(is_new)
     }
 
+    pub(super) fn register_new(self) -> Result<Handle> {
+        crate::sys::start()?;
+        let definition = Box::leak(Box::new(self));
+        if !definition.register()? {
+            return Err(Error::new(format_args!("{} is already registered", definition.name())));
+        }
+        Handle::find(definition.name())
+    }
+
     fn run(&'static self, stage: Stage, args: Args) -> Result<Vec<Tensor>> {
         let compute: Compute = match stage {
             Stage::Cpu => self.cpu,
@@ -174,10 +188,5 @@ extern "C" fn run(definition: *const c_void, stage: Stage, stack: *mut c_void) -
 
 /// Registers an operator for the rest of the process's life. A name that is taken is an error.
 pub fn register<O: Operator>() -> Result<Handle> {
-    crate::sys::start()?;
-    let definition = Box::leak(Box::new(Definition::of::<O>()));
-    if !definition.register()? {
-        return Err(Error::new(format_args!("{} is already registered", definition.name())));
-    }
-    Handle::find(definition.name())
+    Definition::of::<O>().register_new()
 }

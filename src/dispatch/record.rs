@@ -69,6 +69,10 @@ impl Call {
         Ok(self.arguments[self.plain.position(name)?].inputs.clone())
     }
 
+    pub fn is_list(&self, name: &str) -> Result<bool> {
+        Ok(self.arguments[self.plain.position(name)?].is_list)
+    }
+
     pub fn shape(&self, input: usize) -> &[Dim] {
         &self.sizes[input.checked_sub(1).map_or(0, |before| self.shape_ends[before])..self.shape_ends[input]]
     }

@@ -10,7 +10,7 @@ pub enum Op {
     /// A factor that each launch gives: that of a mean.
     Scale,
     /// Rounds to the tensors' type.
-    Round,
+    ToElement,
     Neg,
     Abs,
     Sign,
@@ -26,6 +26,10 @@ pub enum Op {
     Sigmoid,
     Erf,
     Relu,
+    Floor,
+    /// Halves go to the even neighbour.
+    Round,
+    Softplus,
     Add,
     Sub,
     Mul,
@@ -33,11 +37,13 @@ pub enum Op {
     Pow,
     Min,
     Max,
+    Atan2,
     Less,
     AtMost,
     Equal,
     Unequal,
     Where,
+    Clamp,
 }
 
 pub type Id = usize;
@@ -148,10 +154,11 @@ impl Graph {
         let (a, b) = (arguments[0], arguments[1.min(arguments.len() - 1)]);
         let (own, other) = if position == 0 { (a, b) } else { (b, a) };
         Some(match (op, position) {
-            (Input(_) | Number(_) | Scale | Sign | Less | AtMost | Equal | Unequal, _) | (Where, 0) => {
+            (Input(_) | Number(_) | Scale | Sign | Floor | Round | Less | AtMost | Equal | Unequal, _)
+            | (Where, 0) => {
                 return None;
             }
-            (Add | Round, _) | (Sub, 0) => g,
+            (Add | ToElement, _) | (Sub, 0) => g,
             (Neg | Sub, _) => node!((Neg g)),
             (Abs, _) => node!((Mul g (Sign a))),
             (Sqrt, _) => node!((Div g (Mul 2.0 y))),
@@ -176,6 +183,22 @@ impl Graph {
             (Pow, _) => node!((Mul g (Where (Mul (Equal a 0.0) (AtMost 0.0 b)) 0.0 (Mul y (Log a))))),
             (Min, _) => node!((Where (Less other own) 0.0 (Where (Equal a b) (Mul g 0.5) g))),
             (Max, _) => node!((Where (Less own other) 0.0 (Where (Equal a b) (Mul g 0.5) g))),
+            (Softplus, _) => node!((Where (Less 20.0 a) g (Mul g (Sigmoid a)))),
+            (Atan2, _) => {
+                let square = node!((Add (Mul a a) (Mul b b)));
+                let numerator = if position == 0 { b } else { node!((Neg a)) };
+                // The inner choice keeps 0 / 0 out of the next derivative.
+                node!((Where (Equal square 0.0) 0.0 (Div (Mul g numerator) (Where square square 1.0))))
+            }
+            (Clamp, _) => {
+                let high = arguments[2];
+                let is_chosen = match position {
+                    0 => node!((Mul (AtMost b a) (AtMost a high))),
+                    1 => node!((Mul (Less a b) (Less b high))),
+                    _ => node!((Add (Less high a) (Less high b))),
+                };
+                node!((Where is_chosen g 0.0))
+            }
             (Where, 1) => node!((Where a g 0.0)),
             (Where, _) => node!((Where a 0.0 g)),
         })

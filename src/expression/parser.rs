@@ -10,12 +10,14 @@ const MAX_LENGTH: usize = 4096;
 const MAX_NESTING: usize = 64;
 
 #[rustfmt::skip]
-const FUNCTIONS: [(&str, Op, usize); 17] = [
+const FUNCTIONS: [(&str, Op, usize); 25] = [
     ("abs", Op::Abs, 1), ("sqrt", Op::Sqrt, 1), ("rsqrt", Op::Rsqrt, 1), ("exp", Op::Exp, 1),
     ("expm1", Op::Expm1, 1), ("log", Op::Log, 1), ("log1p", Op::Log1p, 1), ("sin", Op::Sin, 1),
     ("cos", Op::Cos, 1), ("tanh", Op::Tanh, 1), ("sigmoid", Op::Sigmoid, 1), ("erf", Op::Erf, 1),
     ("relu", Op::Relu, 1), ("pow", Op::Pow, 2), ("min", Op::Min, 2), ("max", Op::Max, 2),
-    ("where", Op::Where, 3),
+    ("where", Op::Where, 3), ("clamp", Op::Clamp, 3), ("floor", Op::Floor, 1), ("round", Op::Round, 1),
+    ("sign", Op::Sign, 1), ("softplus", Op::Softplus, 1), ("atan2", Op::Atan2, 2),
+    ("silu", Op::Sigmoid, 1), ("gelu", Op::Erf, 1),
 ];
 
 /// The flag swaps the two sides.
@@ -130,6 +132,24 @@ impl<'a> Parser<'a> {
         })
     }
 
+    /// `silu` and `gelu` multiply their argument by a gate that is made from `op`.
+    fn call(&mut self, name: &str, op: Op, arguments: &[Id]) -> Id {
+        let (graph, x) = (&mut self.graph, arguments[0]);
+        let gate = match name {
+            "silu" => graph.add(op, &[x]),
+            "gelu" => {
+                let [scale, one, half] =
+                    [std::f64::consts::FRAC_1_SQRT_2, 1.0, 0.5].map(|value| graph.number(value));
+                let scaled = graph.add(Op::Mul, &[x, scale]);
+                let erf = graph.add(op, &[scaled]);
+                let sum = graph.add(Op::Add, &[erf, one]);
+                graph.add(Op::Mul, &[sum, half])
+            }
+            _ => return graph.add(op, arguments),
+        };
+        graph.add(Op::Mul, &[x, gate])
+    }
+
     fn operand(&mut self) -> Result<Id> {
         if let Some(op) = self.take(&[("-", Op::Neg)]) {
             let operand = self.nested(Self::operand)?;
@@ -148,7 +168,7 @@ impl<'a> Parser<'a> {
                 self.expect(symbol, &why)?;
                 arguments.push(self.nested(Self::comparison)?);
             }
-            return self.expect(")", &why).map(|()| self.graph.add(op, &arguments));
+            return self.expect(")", &why).map(|()| self.call(name, op, &arguments));
         }
         let node = match token.as_bytes() {
             &[letter @ b'a'..=b'h'] if usize::from(letter - b'a') < self.inputs => {

@@ -97,7 +97,7 @@ impl Recipe {
                 graph.add(Op::Mul, &[value, scale])
             }
             Form::Ties | Form::Selected => {
-                let sides = [graph.add(Op::Round, &[value]), next_input(&mut graph, &mut inputs)];
+                let sides = [graph.add(Op::ToElement, &[value]), next_input(&mut graph, &mut inputs)];
                 let is_tie = graph.add(Op::Equal, &sides);
                 if self.form == Form::Ties {
                     is_tie

@@ -91,6 +91,8 @@ operators! {
     irnn::IrnnBackward,
     map::Map: autocast(Cast::AllToWidest),
     map::MapReduce: autocast(Cast::AllToWidest),
+    map::dtype::Typed<false>: composite(),
+    map::dtype::Typed<true>: composite(),
     map::derivative::Gradient,
     map::derivative::Ties,
     primitives::arithmetic::Relu,

@@ -26,6 +26,12 @@ use crate::{Error, Result};
 pub(crate) struct Status(*mut c_char);
 
 impl Status {
+    /// # Safety
+    /// `message` is null, or a C string from `malloc` that nothing else frees.
+    pub unsafe fn from_raw(message: *mut c_char) -> Self {
+        Self(message)
+    }
+
     pub fn check(self) -> Result<()> {
         if self.0.is_null() {
             return Ok(());

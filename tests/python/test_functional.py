@@ -51,6 +51,19 @@ def test_a_window_means_what_it_does_in_pytorch(window, form, device):
     torch.testing.assert_close((columns * weight[:, 0, :, :, None, None]).sum((2, 3)) + bias[:, None, None], expected)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [lambda f: f, torch.jit.script, torch.compile(backend="aot_eager", fullgraph=True)],
+    ids=["eager", "script", "compile"],
+)
+def test_an_expression_takes_masks_and_bytes(form, device):
+    image, weight = torch.randint(256, (4, 5), device=device).byte(), torch.randn(5, device=device, requires_grad=True)
+    inputs, expected = [image, image > 99, weight], image / 255 * (image > 99) * weight
+    torch.testing.assert_close(form(functional.map)("a / 255 * b * c", inputs, torch.half), expected.half())
+    total = form(functional.map_reduce)("a / 255 * b * c", inputs, "sum", dtype=torch.float)
+    torch.testing.assert_close(torch.autograd.grad(total, weight), torch.autograd.grad(expected.sum(), weight))
+
+
 def test_other_spellings_of_sizes():
     x = torch.randn(2, 3, 4, 5)
     torch.testing.assert_close(functional.sum(x, np.int64(1)), x.sum(1))

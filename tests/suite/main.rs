@@ -15,6 +15,7 @@ mod layers;
 mod memory;
 mod mixed_types;
 mod models;
+mod operator_test;
 mod ops;
 mod precision;
 mod properties;

@@ -46,6 +46,32 @@ fn every_element_type_and_constant_compiles_without_a_gpu() {
     source.cubin((8, 0)).unwrap();
 }
 
+#[rstest]
+#[cfg_attr(not(cuda), ignore = "needs NVRTC")]
+fn cub_libcudacxx_and_the_half_headers_compile(#[values(Kind::Half, Kind::Int64)] kind: Kind) {
+    let code = r#"
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cub/block/block_reduce.cuh>
+#include <cuda/std/limits>
+extern "C" __global__ void total(const scalar_t* x, __half* y, __nv_bfloat16* z, int64_t count) {
+  using Reduce = cub::BlockReduce<acc_t, 256>;
+  __shared__ Reduce::TempStorage storage;
+  float sum = Reduce(storage).Sum(threadIdx.x < count ? acc_t(x[threadIdx.x]) : LOW);
+  if (threadIdx.x == 0) *y = __float2half(sum), *z = cuda::std::numeric_limits<float>::max();
+}"#;
+    KernelSource::new("total", code).element(kind).int("LOW", i64::MIN).cubin((9, 0)).unwrap();
+}
+
+#[test]
+#[cfg_attr(not(cuda), ignore = "needs NVRTC")]
+fn a_header_may_take_int64_t_for_long() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("own.h"), "__device__ long* same(int64_t* p) { return p; }").unwrap();
+    let source = KernelSource::new("k", "#include <own.h>").option(format!("-I{}", folder.path().display()));
+    source.cubin((9, 0)).unwrap();
+}
+
 #[test]
 #[cfg_attr(not(cuda), ignore = "needs NVRTC")]
 fn a_compile_error_holds_the_log() {

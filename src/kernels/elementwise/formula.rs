@@ -16,7 +16,7 @@ fn formula(op: Op, arguments: &[usize]) -> String {
         Op::Input(index) => return format!("x[{index}]"),
         Op::Number(bits) => return format!("A(__longlong_as_double({bits:#x}ull))"),
         Op::Scale => "scale",
-        Op::Round => "A(T(#0))",
+        Op::ToElement => "A(T(#0))",
         Op::Neg => "-#0",
         Op::Abs => "fabs(#0)",
         Op::Sign => "(#0 > 0) - (#0 < 0)",
@@ -32,6 +32,11 @@ fn formula(op: Op, arguments: &[usize]) -> String {
         Op::Sigmoid => "1 / (1 + exp(-#0))",
         Op::Erf => "erf(#0)",
         Op::Relu => "#0 <= 0 ? A(0) : #0",
+        Op::Floor => "floor(#0)",
+        Op::Round => "rint(#0)",
+        Op::Softplus => "#0 > 20 ? #0 : log1p(exp(#0))",
+        Op::Atan2 => "atan2(#0, #1)",
+        Op::Clamp => "smaller(larger(#0, #1), #2)",
         Op::Add => "#0 + #1",
         Op::Sub => "#0 - #1",
         Op::Mul => "#0 * #1",
@@ -54,7 +59,7 @@ fn formula(op: Op, arguments: &[usize]) -> String {
 /// About how many instructions the compiler gets for an operation.
 fn cost(op: Op) -> usize {
     match op {
-        Op::Pow | Op::Sin | Op::Cos => 20,
+        Op::Pow | Op::Sin | Op::Cos | Op::Atan2 | Op::Softplus => 20,
         Op::Exp | Op::Expm1 | Op::Log | Op::Log1p | Op::Tanh | Op::Sigmoid | Op::Erf => 8,
         Op::Div | Op::Sqrt | Op::Rsqrt => 4,
         _ => 1,

@@ -3,6 +3,7 @@
 pub(super) mod check;
 mod cpu;
 pub(super) mod derivative;
+pub(crate) mod dtype;
 
 use std::borrow::Borrow;
 
@@ -24,7 +25,8 @@ fn list<T: Borrow<Tensor>>(tensors: &[T]) -> Value {
 /// Its derivatives of every order come from the expression, and store no intermediate tensor.
 ///
 /// The language has numbers, `+ - * /`, unary minus, comparisons (0 or 1), parentheses, and
-/// `abs sqrt rsqrt exp expm1 log log1p sin cos tanh sigmoid erf relu pow min max where`.
+/// `abs sqrt rsqrt exp expm1 log log1p sin cos tanh sigmoid erf relu pow min max where clamp floor round sign
+/// softplus silu gelu atan2`.
 /// An expression has at most 4,096 characters and a nesting of 64.
 ///
 /// On a GPU each new expression is compiled at its first call. Pass a value that changes as a 0-d CPU tensor,

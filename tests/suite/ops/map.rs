@@ -4,7 +4,7 @@ use rstest::rstest;
 use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, Tolerance, grad, gradgradcheck};
 use tch_ops::cuda::Graph;
-use tch_ops::{f_map, f_map_reduce, map};
+use tch_ops::{f_map, f_map_dtype, f_map_reduce, map, map_dtype, map_reduce_dtype};
 
 use crate::cases::{Case, data, parameter};
 use crate::properties::runner;
@@ -19,7 +19,7 @@ use crate::support::{
 #[case("a ** 2", "got `*` at column 4\n  a ** 2\n     ^")]
 #[case("(a", "expected `)`")]
 #[case("a b", "an operator or the end, got `b` at column 3")]
-#[case("a + gelu(a)", "got `gelu` at column 5")]
+#[case("a + mish(a)", "got `mish` at column 5")]
 #[case("a * c", "one of the 2 inputs that were given, got `c` at column 5")]
 #[case("pow(a)", "`pow` takes 2 arguments, got `)` at column 6")]
 #[case("exp(a, b)", "`exp` takes 1 argument, got `,`")]
@@ -129,6 +129,64 @@ fn a_scalar_changes_between_calls_and_has_two_derivatives(device: Device) {
     }
 }
 
+#[expand(on_each_device)]
+#[rstest]
+#[case("clamp(a, b, c)", |t: &[Tensor]| t[0].clamp_tensor(Some(&t[1]), Some(&t[2])))]
+#[case("atan2(a, b)", |t: &[Tensor]| t[0].atan2(&t[1]))]
+#[case("floor(a) + 4 * round(b) + 16 * sign(c)", |t: &[Tensor]| t[0].floor() + t[1].round() * 4 + t[2].sign() * 16)]
+#[case("softplus(a) + silu(b) + gelu(c)", |t: &[Tensor]| t[0].softplus() + t[1].silu() + t[2].gelu("none"))]
+fn ties_halves_and_extremes_follow_pytorch(
+    device: Device,
+    #[case] expression: &str,
+    #[case] reference: fn(&[Tensor]) -> Tensor,
+) {
+    let points = Tensor::from_slice(&[-800.0, -1.5, 0.0, 0.5, 2.5, 20.0, 800.0]);
+    let both = |device: Device, function: &dyn Fn(&[Tensor]) -> Tensor| {
+        let inputs: Vec<_> =
+            Tensor::meshgrid_indexing(&[&points; 3], "ij").iter().map(|t| leaf(&t.to(device))).collect();
+        let y = function(&inputs);
+        let gradients = grad(&[&y], &[y.ones_like()], &inputs, Retain::Nothing).unwrap().into_iter();
+        gradients
+            .map(|gradient| gradient.unwrap_or_else(|| y.zeros_like()))
+            .chain([y.detach()])
+            .collect::<Vec<_>>()
+    };
+    for (got, expected) in both(device, &|t| map(expression, t)).iter().zip(both(CPU, &reference)) {
+        assert_close(expression, got, &expected);
+    }
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn masks_labels_and_bytes_mix_with_floats(
+    device: Device,
+    #[values(Kind::Bool, Kind::Uint8, Kind::Int16, Kind::Int64, Kind::Half, Kind::Double)] input: Kind,
+    #[values(Kind::BFloat16, Kind::Float, Kind::Double)] result: Kind,
+) {
+    // The difference survives only if 1001 is not rounded to the result's type on the way.
+    let whole = Tensor::from_slice(&[1001i64, 0, 1003]).to_kind(input).to(device);
+    let (offset, x) = (values(&whole)[0] - 1.0, leaf(&random(&[2, 3], 0, Kind::BFloat16, device)));
+    let (expression, factor) =
+        (format!("(a - {offset}) * (a != 0) * b"), (as_f64(&whole) - offset) * as_f64(&whole).ne(0));
+    let y = map_dtype(&expression, &[&whole, &x], result);
+    assert_eq!(y.kind(), result);
+    assert_close("map", &y, &(&factor * as_f64(&x)));
+    let total = map_reduce_dtype(&expression, &[&whole, &x], "sum", &[0], false, result);
+    assert_close("map_reduce", &total, &(&factor * as_f64(&x)).sum_dim_intlist(0, false, None));
+    total.sum(None).backward();
+    assert_close("gradient", &x.grad(), &factor.expand([2, 3], false));
+}
+
+#[test]
+fn a_typed_expression_refuses_other_types() {
+    let x = Tensor::from(1.0);
+    assert_error(f_map_dtype("a", &[&x], Kind::Int64), &["tch_ops::map.dtype", "`dtype`"]);
+    assert_error(
+        f_map_dtype("a", &[x.to_kind(Kind::ComplexFloat)], Kind::Float),
+        &["`inputs[0]`", "ComplexFloat"],
+    );
+}
+
 #[derive(Debug, Clone)]
 enum Tree {
     Input(usize),
@@ -161,7 +219,7 @@ impl Tree {
 
 /// Each keeps its function's argument in range.
 type Form = (&'static str, fn(&[Tensor]) -> Tensor);
-const FORMS: [Form; 24] = [
+const FORMS: [Form; 32] = [
     ("-#", |t| -&t[0]),
     ("abs(#)", |t| t[0].abs()),
     ("sqrt(abs(#) + .5)", |t| (t[0].abs() + 0.5).sqrt()),
@@ -171,6 +229,14 @@ const FORMS: [Form; 24] = [
     ("log(1e-1 + sigmoid(#))", |t| (t[0].sigmoid() + 0.1).log()),
     ("log1p(relu(#))", |t| t[0].relu().log1p()),
     ("erf(#)", |t| t[0].erf()),
+    ("clamp(#, # - .31, .4 + #)", |t| t[0].clamp_tensor(Some(&t[1] - 0.31), Some(&t[2] + 0.4))),
+    ("floor(# + .03)", |t| (&t[0] + 0.03).floor()),
+    ("round(# + .03)", |t| (&t[0] + 0.03).round()),
+    ("sign(# + .03)", |t| (&t[0] + 0.03).sign()),
+    ("softplus(#)", |t| t[0].softplus()),
+    ("silu(#)", |t| t[0].silu()),
+    ("gelu(#)", |t| t[0].gelu("none")),
+    ("atan2(#, 2 + sin(#))", |t| t[0].atan2(&(t[1].sin() + 2))),
     ("pow(#, 2)", |t| t[0].square()),
     ("pow(#, 3.)", |t| t[0].pow_tensor_scalar(3)),
     ("(# + #)", |t| &t[0] + &t[1]),

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::setting;
+use crate::native::setting;
 
 pub struct Toolkit {
     nvcc: PathBuf,
@@ -106,7 +106,10 @@ impl Toolkit {
             runtime.with_context(|| format!("found no libcudart.so.{major} for {}", nvcc.display()))?;
 
         // Naming /usr/include again would break the C++ library's #include_next.
-        let includes = [home.join("include"), home.join("include/cccl")];
+        // conda has only the second folder.
+        let roots = ["include", "targets/x86_64-linux/include"].map(|folder| home.join(folder));
+        let root = roots.iter().find(|root| root.join("cuda_runtime.h").exists()).unwrap_or(&roots[0]);
+        let includes = [root.clone(), root.join("cccl")];
         let includes =
             includes.into_iter().filter(|p| p.is_dir() && p != Path::new("/usr/include")).collect();
         Ok(Ok(Self { nvcc, release, includes, runtime_folder, runtime_name }))

@@ -18,7 +18,7 @@ impl Job {
     pub fn new(mut command: Command, source: &Path, out: &Path) -> Self {
         let object =
             out.join(source.strip_prefix(out).unwrap_or(source).to_string_lossy().replace('/', "-") + ".o");
-        command.args(["-Icsrc", "-MD", "-MF"]).arg(object.with_extension("d"));
+        command.args(["-MD", "-MF"]).arg(object.with_extension("d"));
         command.arg("-c").arg(source).arg("-o").arg(&object);
         let line = format!("{:?} {:?}", command.get_program(), command.get_args().collect::<Vec<_>>());
         Self { line, command: Mutex::new(command), object }

@@ -1,0 +1,3 @@
+fn main() {
+    tch_ops_build::Kernels::new("cuda").compile();
+}
