@@ -13,6 +13,7 @@ ORDERS = {
         "autograd",
         "cuda",
         "testing",
+        "optim",
         "tensor",
         "expression",
         "kernels",

@@ -29,6 +29,7 @@ mod kernels;
 mod library;
 pub mod nn;
 mod ops;
+pub mod optim;
 mod sys;
 mod tensor;
 pub mod testing;
@@ -75,4 +76,5 @@ pub use tensor::window::Window;
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/msd.md")]
 #[doc = include_str!("../docs/torchscript.md")]
+#[doc = include_str!("../docs/training.md")]
 struct Manual;

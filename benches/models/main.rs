@@ -18,9 +18,10 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use layers::Library;
 use networks::Network;
-use tch::nn::{ModuleT, OptimizerConfig, Sgd, VarStore};
+use tch::nn::{ModuleT, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_ops::cuda::{Graph, Stream, empty_cache, memory_stats, reset_peak_memory};
+use tch_ops::optim::{CapturedStep, Optimizer, Sgd};
 
 const GPU: Device = Device::Cuda(0);
 
@@ -41,7 +42,19 @@ struct Training {
     seconds: f64,
     graph_seconds: f64,
     peak_bytes: u64,
+    /// On our side only.
+    fused: Option<Fused>,
 }
+
+/// The same training with `tch_ops::optim`, in seconds per step.
+struct Fused {
+    bare_graph: f64,
+    captured_step: f64,
+    optimiser: f64,
+}
+
+const LEARNING_RATE: f64 = 1e-7;
+const MOMENTUM: f64 = 0.9;
 
 /// The steps of a round follow each other without waiting for the GPU, as in a training loop.
 fn seconds_per_step(mut step: impl FnMut() -> tch_ops::Result<()>) -> Result<f64> {
@@ -54,6 +67,22 @@ fn seconds_per_step(mut step: impl FnMut() -> tch_ops::Result<()>) -> Result<f64
     };
     let steps = (0.2 / round(1)?).ceil() as u32;
     Ok(timing::repeat(1.0, || round(steps))? / f64::from(steps))
+}
+
+fn train_fused(store: &VarStore, batch: &[Tensor], loss_of: impl Fn(&[Tensor]) -> Tensor) -> Result<Fused> {
+    let mut optimizer = Optimizer::new(store, Sgd::new(LEARNING_RATE).momentum(MOMENTUM))?;
+    optimizer.backward_step(&loss_of(batch))?;
+    let replay = |work: &mut dyn FnMut() -> tch_ops::Result<()>| {
+        empty_cache()?;
+        let (mut graph, ()) = Graph::capture(GPU, work)?;
+        seconds_per_step(|| graph.replay())
+    };
+    let optimiser = replay(&mut || optimizer.step())?;
+    let bare_graph = replay(&mut || optimizer.backward_step(&loss_of(batch)))?;
+    let mut step = CapturedStep::new(optimizer, |batch| Ok(loss_of(batch)));
+    // Past its warm-up and capture.
+    (0..5).try_for_each(|_| step.run(batch).map(drop))?;
+    Ok(Fused { bare_graph, captured_step: seconds_per_step(|| step.run(batch).map(drop))?, optimiser })
 }
 
 fn train(network: &Network, library: Library) -> Result<Training> {
@@ -77,11 +106,13 @@ fn train(network: &Network, library: Library) -> Result<Training> {
         [batch, classes] => Tensor::randint(classes, [batch], (Kind::Int64, GPU)),
         _ => x.rand_like(),
     };
-    let loss = || match model.forward_t(&x, true) {
-        logits if logits.dim() == 2 => logits.cross_entropy_for_logits(&target),
-        image => image.l1_loss(&target, Reduction::Mean),
+    let loss_of = |batch: &[Tensor]| match model.forward_t(&batch[0], true) {
+        logits if logits.dim() == 2 => logits.cross_entropy_for_logits(&batch[1]),
+        image => image.l1_loss(&batch[1], Reduction::Mean),
     };
-    let mut optimiser = Sgd { momentum: 0.9, ..Default::default() }.build(&store, 1e-7)?;
+    let batch = [x, target];
+    let loss = || loss_of(&batch);
+    let mut optimiser = tch::nn::Sgd { momentum: MOMENTUM, ..Default::default() }.build(&store, LEARNING_RATE)?;
     let mut step = || {
         optimiser.backward_step(&loss());
         Ok(())
@@ -95,11 +126,23 @@ fn train(network: &Network, library: Library) -> Result<Training> {
     empty_cache()?;
     let (mut graph, ()) = Graph::capture(GPU, step)?;
     let graph_seconds = seconds_per_step(|| graph.replay())?;
+    drop(graph);
+    let fused = matches!(library, Library::Ours).then(|| train_fused(&store, &batch, loss_of)).transpose()?;
     ensure!(tch::no_grad(loss).double_value(&[]).is_finite(), "{} diverged on {library:?}", network.name);
-    Ok(Training { first_output, seconds, graph_seconds, peak_bytes })
+    Ok(Training { first_output, seconds, graph_seconds, peak_bytes, fused })
 }
 
-fn compare(network: &Network) -> Result<()> {
+fn print_fused(networks: &[Network], results: Vec<Option<Fused>>) {
+    println!("\n| With `optim` | Bare graph ms | Captured step ms | Ratio | Optimiser ms | Of the step |");
+    println!("|---|{}", "--:|".repeat(5));
+    for (network, Fused { bare_graph, captured_step, optimiser }) in networks.iter().zip(results.into_iter().flatten()) {
+        let [bare_graph, step, optimiser] = [bare_graph, captured_step, optimiser].map(|seconds| seconds * 1e3);
+        let (name, ratio, share) = (network.name, step / bare_graph, 100.0 * optimiser / step);
+        println!("| {name} | {bare_graph:.2} | {step:.2} | {ratio:.3}x | {optimiser:.3} | {share:.1}% |");
+    }
+}
+
+fn compare(network: &Network) -> Result<Option<Fused>> {
     let (theirs, ours) = (train(network, Library::Tch)?, train(network, Library::Ours)?);
     let times =
         |theirs: f64, ours: f64| format!("{:.1} | {:.1} | {:.2}x", theirs * 1e3, ours * 1e3, theirs / ours);
@@ -115,7 +158,13 @@ fn compare(network: &Network) -> Result<()> {
         ours.peak_bytes as f64 / 1e9,
         timing::relative_error(&[ours.first_output], &[theirs.first_output]),
     );
-    Ok(())
+    Ok(ours.fused)
+}
+
+fn time_ours(network: &Network) -> Result<Option<Fused>> {
+    let Training { seconds, graph_seconds, fused, .. } = train(network, Library::Ours)?;
+    println!("{}: {:.1} ms, as a graph {:.1} ms", network.name, seconds * 1e3, graph_seconds * 1e3);
+    Ok(fused)
 }
 
 fn main() -> Result<()> {
@@ -129,16 +178,13 @@ fn main() -> Result<()> {
         return Ok(());
     }
     tch::Cuda::cudnn_set_benchmark(true);
-    if ours {
-        return networks.iter().try_for_each(|network| {
-            let Training { seconds, graph_seconds, .. } = train(network, Library::Ours)?;
-            println!("{}: {:.1} ms, as a graph {:.1} ms", network.name, seconds * 1e3, graph_seconds * 1e3);
-            Ok(())
-        });
+    if !ours {
+        println!(
+            "| Model | Input | tch ms | Ours ms | Ratio | tch graph ms | Our graph ms | Graph ratio | tch GB | Our GB | Error |"
+        );
+        println!("|---|---|{}", "--:|".repeat(9));
     }
-    println!(
-        "| Model | Input | tch ms | Ours ms | Ratio | tch graph ms | Our graph ms | Graph ratio | tch GB | Our GB | Error |"
-    );
-    println!("|---|---|{}", "--:|".repeat(9));
-    networks.iter().try_for_each(compare)
+    let fused = networks.iter().map(if ours { time_ours } else { compare }).collect::<Result<_>>()?;
+    print_fused(&networks, fused);
+    Ok(())
 }

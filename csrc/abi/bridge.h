@@ -72,6 +72,14 @@ struct StreamId {
   int32_t device;
 };
 
+// Where the ranks of a process group meet.
+struct Rendezvous {
+  const char *address, *prefix;  // the prefix sets this group's keys apart in the store
+  int64_t timeout_ms;
+  int32_t port, rank, size;
+  bool hosts_store;
+};
+
 struct AllocatorStats {
   uint64_t allocated, peak_allocated, reserved, peak_reserved;
 };

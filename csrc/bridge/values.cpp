@@ -216,6 +216,14 @@ Error tch_ops_tensor_empty(const at::Tensor* like, int32_t kind, const RawValue*
   });
 }
 
+// With the same sizes, strides and type.
+Error tch_ops_tensor_on_meta(const at::Tensor* like, at::Tensor** result) {
+  return guarded([&] {
+    *result =
+        new at::Tensor(at::empty_strided(like->sizes(), like->strides(), like->options().device(at::kMeta)));
+  });
+}
+
 bool tch_ops_tensor_is_same(const at::Tensor* a, const at::Tensor* b) { return a->is_same(*b); }
 
 }  // extern "C"

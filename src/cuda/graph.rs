@@ -1,5 +1,6 @@
 //! CUDA graphs.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
 
@@ -9,11 +10,13 @@ use super::Stream;
 use crate::sys::ffi;
 use crate::{Error, Result};
 
+thread_local!(static IS_CAPTURING: Cell<bool> = const { Cell::new(false) });
+
 /// GPU work that was recorded once, and is launched again with one call.
 ///
 /// A replay reads and writes the very tensors that the capture saw: copy new data into those, and read the
 /// results from the tensors that the capture returned. The graph keeps all their memory alive, so dropping
-/// any of them is safe; resizing one in place is not.
+/// any of them is safe. Once one was resized in place, a replay is an error.
 ///
 /// ```no_run
 /// use tch::{Device, Kind, Tensor};
@@ -54,7 +57,9 @@ impl Graph {
         // SAFETY: CUDA has been started; the capture is ended below on the same stream, whatever `work` does.
         unsafe { ffi::tch_ops_graph_begin(&mut raw) }.check()?;
         let graph = Self { raw, device };
+        IS_CAPTURING.set(true);
         let result = catch_unwind(AssertUnwindSafe(work));
+        IS_CAPTURING.set(false);
         let ended = stream.enter().and_then(|_still_current| {
             // SAFETY: this capture is under way.
             unsafe { ffi::tch_ops_graph_end(raw) }.check()
@@ -64,6 +69,11 @@ impl Graph {
         ended.map_err(|error| Error::new(format_args!("the work cannot be captured: {error}")))?;
         current.wait_stream(stream)?;
         Ok((graph, value))
+    }
+
+    /// Whether this thread is inside [`capture`](Self::capture).
+    pub(crate) fn is_capturing() -> bool {
+        IS_CAPTURING.get()
     }
 
     /// Launches the work on the current stream of the graph's device.

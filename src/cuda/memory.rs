@@ -2,12 +2,11 @@
 
 use tch::Device;
 
-use super::prepare;
+use super::{DeviceGuard, prepare};
 use crate::Result;
 use crate::sys::ffi;
 
 /// One device's memory, in bytes.
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
@@ -28,6 +27,13 @@ pub fn memory_stats(device: Device) -> Result<MemoryStats> {
     unsafe { ffi::tch_ops_memory_stats(prepare(device)?, &mut stats) }.check()?;
     let ffi::AllocatorStats { allocated, peak_allocated, reserved, peak_reserved } = stats;
     Ok(MemoryStats { allocated, peak_allocated, reserved, peak_reserved })
+}
+
+/// The bytes that CUDA has left on a device, for this process and any other. libtorch's cache counts as taken.
+pub fn free_memory(device: Device) -> Result<u64> {
+    let (_device, mut bytes) = (DeviceGuard::enter(prepare(device)?)?, 0);
+    // SAFETY: the device is current.
+    unsafe { ffi::tch_ops_memory_free(&mut bytes) }.check().map(|()| bytes as u64)
 }
 
 /// Starts the peaks of [`memory_stats`] again from the present counts.

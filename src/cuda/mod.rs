@@ -20,7 +20,7 @@ pub use graph::Graph;
 pub use kernel::{Grid, Kernel, KernelArg};
 #[doc(hidden)]
 pub use launcher::RawCall;
-pub use memory::{MemoryStats, empty_cache, memory_stats, reset_peak_memory};
+pub use memory::{MemoryStats, empty_cache, free_memory, memory_stats, reset_peak_memory};
 pub(crate) use module::Module;
 pub use source::KernelSource;
 pub use stream::{Stream, StreamGuard};

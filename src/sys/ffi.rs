@@ -46,6 +46,7 @@ unsafe extern "C" {
         values: *mut RawValue,
         rank: usize,
     ) -> Status;
+    fn tch_ops_tensor_on_meta(like: *const C_tensor, result: &mut *mut C_tensor) -> Status;
     fn tch_ops_tensor_is_same(a: *const C_tensor, b: *const C_tensor) -> bool;
     pub fn tch_ops_tensor_empty(
         like: *const C_tensor,
@@ -102,6 +103,15 @@ unsafe extern "C" {
     pub safe fn tch_ops_is_tracing() -> bool;
     pub safe fn tch_ops_is_grad_enabled() -> bool;
 
+    fn tch_ops_gradient_set(variable: *const C_tensor, gradient: *const C_tensor) -> Status;
+    fn tch_ops_gradient_hook(
+        variable: *const C_tensor,
+        run: extern "C" fn(*const c_void) -> Status,
+        drop: extern "C" fn(*mut c_void),
+        state: *mut c_void,
+    ) -> Status;
+    fn tch_ops_generator_swap(gpu: i32, next: *const C_tensor, state: &mut *mut C_tensor) -> Status;
+
     pub safe fn tch_ops_keep_libtorch_cuda();
     pub safe fn tch_ops_check_libtorch() -> Status;
     pub fn tch_ops_on_threads(
@@ -155,6 +165,14 @@ cuda_functions! {
     fn tch_ops_memory_stats(device: i32, stats: &mut AllocatorStats);
     fn tch_ops_memory_reset_peak(device: i32);
     fn tch_ops_memory_empty_cache();
+    fn tch_ops_memory_free(bytes: &mut usize);
+    fn tch_ops_group_join(rendezvous: &Rendezvous, group: &mut Handle);
+    fn tch_ops_group_start(group: Handle, tensor: *const C_tensor, averages: bool, work: &mut Handle);
+    fn tch_ops_group_has_failed(group: Handle, has_failed: &mut bool);
+    fn tch_ops_group_abort(group: Handle);
+    fn tch_ops_group_free(group: Handle);
+    fn tch_ops_work_wait(work: Handle);
+    fn tch_ops_work_free(work: Handle);
     fn tch_ops_graph_begin(graph: &mut Handle);
     fn tch_ops_graph_end(graph: Handle);
     fn tch_ops_graph_replay(graph: Handle);
@@ -194,6 +212,50 @@ pub(crate) fn kind_code(kind: tch::Kind) -> crate::Result<i32> {
 pub(crate) fn is_same_tensor(a: &tch::Tensor, b: &tch::Tensor) -> bool {
     // SAFETY: both tensors are live.
     unsafe { tch_ops_tensor_is_same(a.as_ptr(), b.as_ptr()) }
+}
+
+/// A tensor of the same sizes, strides and type on the Meta device, which tch cannot name.
+pub(crate) fn on_meta(like: &tch::Tensor) -> crate::Result<tch::Tensor> {
+    let mut result = std::ptr::null_mut();
+    // SAFETY: the tensor is live, and the result is ours to free.
+    unsafe {
+        tch_ops_tensor_on_meta(like.as_ptr(), &mut result).check().map(|()| tch::Tensor::from_ptr(result))
+    }
+}
+
+/// `None` takes the gradient away.
+pub(crate) fn set_gradient(variable: &tch::Tensor, gradient: Option<&tch::Tensor>) -> crate::Result<()> {
+    // SAFETY: the tensors are live.
+    unsafe { tch_ops_gradient_set(variable.as_ptr(), gradient.map_or(std::ptr::null(), |g| g.as_ptr())) }
+        .check()
+}
+
+/// Calls `hook` after each addition to the variable's gradient, in place of any earlier hook.
+pub(crate) fn after_gradient<F>(variable: &tch::Tensor, hook: F) -> crate::Result<()>
+where
+    F: Fn() -> crate::Result<()> + Send + Sync + 'static,
+{
+    extern "C" fn run<F: Fn() -> crate::Result<()>>(state: *const c_void) -> Status {
+        // SAFETY: `state` is the box made below, which lives until `free`.
+        Status::of("averaging gradients", unsafe { &*state.cast::<F>() })
+    }
+    extern "C" fn free<F>(state: *mut c_void) {
+        // SAFETY: `state` is the box made below, which the bridge drops once.
+        drop(unsafe { Box::from_raw(state.cast::<F>()) });
+    }
+    // SAFETY: the variable is live, and both functions read the state as an `F`.
+    unsafe {
+        tch_ops_gradient_hook(variable.as_ptr(), run::<F>, free::<F>, Box::into_raw(Box::new(hook)).cast())
+    }
+    .check()
+}
+
+/// The state of a device's default random generator, which then becomes `next` if that is given.
+pub(crate) fn swap_generator(device: tch::Device, next: Option<&tch::Tensor>) -> crate::Result<tch::Tensor> {
+    let gpu = if let tch::Device::Cuda(index) = device { index as i32 } else { -1 };
+    let (next, mut state) = (next.map_or(std::ptr::null(), |next| next.as_ptr()), std::ptr::null_mut());
+    // SAFETY: `next` is live or null, libtorch checks the device, and the state is ours to free.
+    unsafe { tch_ops_generator_swap(gpu, next, &mut state).check().map(|()| tch::Tensor::from_ptr(state)) }
 }
 
 pub(crate) fn suggests_channels_last(tensor: &tch::Tensor) -> crate::Result<bool> {

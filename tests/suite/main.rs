@@ -17,6 +17,7 @@ mod mixed_types;
 mod models;
 mod operator_test;
 mod ops;
+mod optim;
 mod precision;
 mod properties;
 mod reference;

@@ -1,4 +1,5 @@
 // CUDA graphs that keep alive the memory they refer to.
+#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/record_function.h>
@@ -22,6 +23,10 @@ struct Graph {
   c10::MempoolId_t pool = at::cuda::graph_pool_handle();
   std::vector<std::pair<size_t, size_t>> older_segments;
   std::unordered_map<const c10::StorageImpl*, c10::Storage> held;
+  // Each storage that the capture saw, and where its data lay at the end. Resizing moves that.
+  std::unordered_map<const c10::StorageImpl*,
+                     std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, const void*>>
+      seen;
   at::CallbackHandle observer = 0;
 
   void hold(const c10::IValue& value) {
@@ -32,11 +37,31 @@ struct Graph {
     const at::Tensor& tensor = value.toTensor();
     if (!tensor.defined() || !tensor.has_storage() || !(tensor.is_cuda() || tensor.is_cpu())) return;
     const c10::Storage& storage = tensor.storage();
+    seen.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl(), nullptr);
     auto address = reinterpret_cast<size_t>(storage.data());
     auto contains = [&](auto segment) { return address - segment.first < segment.second; };
     // A copy from pinned host memory reads it again at each replay.
     if (tensor.is_cpu() || std::any_of(older_segments.begin(), older_segments.end(), contains)) {
       held.emplace(storage.unsafeGetStorageImpl(), storage);
+    }
+  }
+
+  // Forgets the storages that are gone, and those of the host that no replay reads.
+  void note_addresses() {
+    for (auto entry = seen.begin(); entry != seen.end();) {
+      auto& [weak, data] = entry->second;
+      const auto storage = weak.lock();
+      data = storage ? storage->data() : nullptr;
+      const bool is_used = data && (storage->device().is_cuda() || at::globalContext().isPinnedPtr(data));
+      entry = is_used ? std::next(entry) : seen.erase(entry);
+    }
+  }
+
+  void check_addresses() const {
+    for (const auto& entry : seen) {
+      const auto storage = entry.second.first.lock();
+      TORCH_CHECK(!storage || storage->data() == entry.second.second,
+                  "a tensor that the graph uses was resized in place; capture the work again");
     }
   }
 };
@@ -53,6 +78,13 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
     for (const c10::IValue& input : call.inputs()) capturing->hold(input);
   }
   return nullptr;
+}
+
+void observe_outputs(const at::RecordFunction& call, at::ObserverContext*) {
+  std::lock_guard lock(capture_mutex);
+  if (capturing) {
+    for (const c10::IValue& output : call.outputs()) capturing->hold(output);
+  }
 }
 
 void stop_observing(Graph& graph) {
@@ -103,7 +135,8 @@ Error tch_ops_graph_begin(Graph** result) {
       capturing = graph.get();
     }
     try {
-      graph->observer = at::addThreadLocalCallback(at::RecordFunctionCallback(observe).needsInputs(true));
+      graph->observer = at::addThreadLocalCallback(
+          at::RecordFunctionCallback(observe, observe_outputs).needsInputs(true).needsOutputs(true));
       // In this mode, what other threads do meanwhile neither fails nor spoils the capture.
       graph->graph.capture_begin(graph->pool, cudaStreamCaptureModeThreadLocal);
     } catch (...) {
@@ -118,11 +151,14 @@ Error tch_ops_graph_end(Graph* graph) {
   Error error = guarded([&] { graph->graph.capture_end(); });
   if (error) recover_from_rejected_capture(*graph);
   stop_observing(*graph);
-  return error;
+  return error ? error : guarded([&] { graph->note_addresses(); });
 }
 
 Error tch_ops_graph_replay(Graph* graph) {
-  return guarded([&] { graph->graph.replay(); });
+  return guarded([&] {
+    graph->check_addresses();
+    graph->graph.replay();
+  });
 }
 
 Error tch_ops_graph_free(Graph* graph) {

@@ -91,6 +91,14 @@ Error tch_ops_event_milliseconds(CUDAEvent* start, CUDAEvent* end, float* millis
   return guarded([&] { *milliseconds = start->elapsed_time(*end); });
 }
 
+// Of the current device.
+Error tch_ops_memory_free(size_t* bytes) {
+  return guarded([&] {
+    size_t total;
+    C10_CUDA_CHECK(cudaMemGetInfo(bytes, &total));
+  });
+}
+
 Error tch_ops_memory_stats(int32_t device, AllocatorStats* result) {
   return guarded([&] {
     auto stats = allocator::getDeviceStats(device);
