@@ -80,7 +80,7 @@ def test_msd_apply_takes_a_picture_and_names_what_is_wrong(tmp_path):
     assert_fails(run(EXAMPLES / "msd_apply", net, picture, picture), "is the input")
     assert_fails(run(EXAMPLES / "msd_apply", picture, picture, out), "cannot load")
     assert_fails(run(EXAMPLES / "msd_apply", net, tmp_path / "absent.tif", out), "absent.tif")
-    Image.new("RGB", (4, 4)).save(picture)
+    Image.new("RGB", (4, 4), "red").save(picture)
     assert_fails(run(EXAMPLES / "msd_apply", net, picture, out), "takes 1 channels")
 
 

@@ -9,6 +9,7 @@ use tch::nn::Path;
 use super::models::{MsdRegression, MsdSegmentation, Scaling, f_msd_regression, f_msd_segmentation};
 use super::{MsdConfig, MsdNetwork, f_msd_network};
 use crate::nn::{build, modules, panicking};
+use crate::optim::CHECKPOINT_PREFIX;
 use crate::{Error, Result};
 
 /// Whichever model a checkpoint holds.
@@ -104,6 +105,9 @@ impl Stored {
 
 fn load(path: &Path, file: &std::path::Path, dilations: Option<&[i64]>) -> Result<MsdModel> {
     let mut stored = Stored(Tensor::read_safetensors(file)?.into_iter().collect());
+    let own =
+        stored.0.get(&format!("{CHECKPOINT_PREFIX}msd.dilations")).map(Vec::<i64>::try_from).transpose()?;
+    stored.0.retain(|name, _| !name.starts_with(CHECKPOINT_PREFIX));
     let has_block =
         |prefix: &&str| stored.0.keys().any(|name| name.starts_with(&format!("{prefix}msd_block.")));
     let prefix = ["1.0.", "1.", ""]
@@ -111,7 +115,15 @@ fn load(path: &Path, file: &std::path::Path, dilations: Option<&[i64]>) -> Resul
         .find(has_block)
         .ok_or_else(|| Error::new("no tensor is named `msd_block.*`"))?;
     let (mut config, inputs, outputs) = stored.measure(prefix)?;
-    config.dilations = dilations.map_or(config.dilations, <[i64]>::to_vec);
+    if let (Some(own), Some(given)) = (&own, dilations) {
+        let of_layers = |dilations: &[i64]| {
+            dilations.iter().copied().cycle().take(config.depth as usize).collect::<Vec<_>>()
+        };
+        if of_layers(own) != of_layers(given) {
+            return Err(Error::new(format_args!("it was trained with the dilations {own:?}, not {given:?}")));
+        }
+    }
+    config.dilations = own.or(dilations.map(<[i64]>::to_vec)).unwrap_or(config.dilations);
 
     // Everything is checked before the first variable is made.
     let (MsdConfig { depth, width, dimensions, .. }, mut values) = (config.clone(), vec![]);
@@ -156,8 +168,9 @@ fn load(path: &Path, file: &std::path::Path, dilations: Option<&[i64]>) -> Resul
 /// Builds the model that a safetensors file holds, with its values. `scripts/convert_checkpoint.py` makes such a
 /// file from a PyTorch checkpoint.
 ///
-/// Depth, width, channels and dimensions come from the tensors. Checkpoints do not store the dilations: `None`
-/// means 1 to 10, and other ones than in training give wrong results without any error.
+/// Depth, width, channels and dimensions come from the tensors. Only the checkpoints of `tch-msd train` store their
+/// dilations, and refuse others. For the rest `None` means 1 to 10, and other ones than in training give wrong results
+/// without any error.
 pub fn f_load_msd<'a>(
     path: impl Borrow<Path<'a>>,
     file: &std::path::Path,

@@ -19,7 +19,7 @@ pub struct MsdConfig {
     pub depth: i64,
     /// The channels that each layer adds: 1 by default.
     pub width: i64,
-    /// The layers cycle through these: 1 to 10 by default. Checkpoints do not store them.
+    /// The layers cycle through these: 1 to 10 by default. A `VarStore` does not store them.
     pub dilations: Vec<i64>,
     /// 2 for images, the default, or 3 for volumes.
     pub dimensions: usize,
