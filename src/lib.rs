@@ -44,11 +44,16 @@ pub use build_info::{BuildInfo, build_info};
 pub use error::{Error, Result};
 pub use inspect::explain;
 pub use library::{f_init, init, load_library};
+pub use ops::activation::Activation;
+pub use ops::batch_norm::activated::{
+    BatchNormActOptions, batch_norm_act, conv_batch_norm, f_batch_norm_act, f_conv_batch_norm,
+};
 pub use ops::batch_norm::{
     BatchNormOptions, batch_norm, batch_norm_eval, batch_norm_eval_relu6, batch_norm_relu6, f_batch_norm,
     f_batch_norm_eval, f_batch_norm_eval_relu6, f_batch_norm_relu6,
 };
 pub use ops::conv::{Conv2dOptions, conv2d, depthwise_conv2d, f_conv2d, f_depthwise_conv2d};
+pub use ops::conv_nd::{ConvOptions, ConvTransposeOptions, conv, conv_transpose, f_conv, f_conv_transpose};
 pub use ops::im2col::{
     col2im, col2im_out, f_col2im, f_col2im_out, f_im2col, f_im2col_out, im2col, im2col_out,
 };
@@ -58,6 +63,7 @@ pub use ops::map::{f_map, f_map_reduce, map, map_reduce};
 pub use ops::matmul::{f_matmul, matmul};
 pub use ops::msd::{f_msd_block, f_msd_conv, f_msd_conv_out, msd_block, msd_conv, msd_conv_out};
 pub use ops::ncrelu::{f_ncrelu, ncrelu};
+pub use ops::norms::{f_group_norm, f_layer_norm, group_norm, layer_norm};
 pub use ops::primitives::arithmetic::{
     add, amax, exp, f_add, f_amax, f_exp, f_log, f_mul, f_pow, f_relu, f_sub, f_sum, log, mul, pow, relu,
     sub, sum,

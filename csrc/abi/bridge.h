@@ -25,6 +25,7 @@ enum class Stage : int32_t { Cpu, Cuda, Meta };
 enum class Cast : int32_t {
   Never,
   AllToLow,
+  AllButAffineToLow,
   AllToWidest,
   AllLikeFirst,
   ResidualLikeFirst,

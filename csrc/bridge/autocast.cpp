@@ -9,7 +9,8 @@ namespace {
 // Empty if nothing is to be converted.
 std::optional<at::ScalarType> type_for(Cast cast, c10::DeviceType device,
                                        c10::ArrayRef<c10::IValue> arguments) {
-  if (cast == Cast::AllToLow) return at::autocast::get_autocast_dtype(device);
+  if (cast == Cast::AllToLow || cast == Cast::AllButAffineToLow)
+    return at::autocast::get_autocast_dtype(device);
   std::optional<at::ScalarType> type;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     // As in PyTorch, a 0-d tensor does not widen the others.
@@ -20,6 +21,11 @@ std::optional<at::ScalarType> type_for(Cast cast, c10::DeviceType device,
   return type;
 }
 
+bool converts(Cast cast, const std::string& argument) {
+  if (cast == Cast::ResidualLikeFirst) return argument == "residual";
+  return cast != Cast::AllButAffineToLow || (argument != "scale" && argument != "offset");
+}
+
 }  // namespace
 
 void AutocastKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
@@ -28,7 +34,7 @@ void AutocastKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeyS
   if (const auto type = type_for(cast, device, arguments_of(op, *stack))) {
     auto value = stack->end() - op.schema().arguments().size();
     for (const c10::Argument& argument : op.schema().arguments()) {
-      if (cast != Cast::ResidualLikeFirst || argument.name() == "residual") {
+      if (converts(cast, argument.name())) {
         change_tensors(*value, [&](const at::Tensor& tensor) {
           const bool is_scalar = cast == Cast::AllToWidest && tensor.dim() == 0 && tensor.is_cpu();
           return is_scalar ? tensor : at::autocast::cached_cast(*type, tensor, device);

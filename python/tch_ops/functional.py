@@ -1,6 +1,7 @@
 """Every operator as a function, which can be scripted and compiled.
 
 A size is one number or one for each axis. A convolution's padding may also be "valid" or "same".
+An activation is "none", "relu", "relu6", "silu", "gelu" or "hardswish".
 """
 
 # Calls of `torch.ops` are untyped.
@@ -10,6 +11,60 @@ import torch
 from torch import Tensor
 
 from ._arguments import IntList, Ints, TensorList, ints, optional_ints, padded
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    """PyTorch's `conv1d`, `conv2d` or `conv3d`, by the weight's rank, followed by `+ residual` and the activation."""
+    strides, dilations = ints(stride, 1), ints(dilation, 1)
+    x, sides = padded(x, list(weight.shape[2:]), strides, padding, dilations)
+    return torch.ops.tch_ops.conv(x, weight, bias, strides, sides, dilations, groups, residual, activation)
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """PyTorch's `conv_transpose1d`, `2d` or `3d`, by the weight's rank. Here `dilation` comes before `groups`."""
+    return torch.ops.tch_ops.conv_transpose(
+        x, weight, bias, ints(stride, 1), ints(padding, 1), ints(output_padding, 1), ints(dilation, 1), groups
+    )
+
+
+def conv_batch_norm(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`batch_norm_act` of a `conv`, by the batch's statistics. `scale` and `offset` are the norm's weight and bias."""
+    strides, dilations = ints(stride, 1), ints(dilation, 1)
+    x, sides = padded(x, list(weight.shape[2:]), strides, padding, dilations)
+    return torch.ops.tch_ops.conv_batch_norm(
+        x, weight, scale, offset, strides, sides, dilations, groups, eps, residual, activation
+    )
 
 
 def conv2d(
@@ -129,6 +184,40 @@ def batch_norm_eval_relu6(
 ) -> Tensor:
     """`batch_norm_eval` followed by `min(relu(y), 6)`."""
     return torch.ops.tch_ops.batch_norm_eval_relu6(x, weight, bias, mean, var, eps, channel_dim)
+
+
+def batch_norm_act(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    var: Tensor | None = None,
+    eps: float = 1e-5,
+    channel_dim: int = 1,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`batch_norm` with any activation, by `mean` and `var` if they are given. Also returns the statistics it used."""
+    return torch.ops.tch_ops.batch_norm_act(x, weight, bias, mean, var, eps, channel_dim, residual, activation)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, dim: int = -1
+) -> Tensor:
+    """Normalises along one axis. With `dim=1` it is ConvNeXt's norm over an image's channels."""
+    return torch.ops.tch_ops.layer_norm(x, weight, bias, eps, dim)
+
+
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str = "none",
+) -> Tensor:
+    """PyTorch's `group_norm`, followed by the activation."""
+    return torch.ops.tch_ops.group_norm(x, groups, weight, bias, eps, activation)
 
 
 def ncrelu(x: Tensor) -> Tensor:

@@ -7,7 +7,10 @@ use tch::nn::{Init, ModuleT, Path};
 
 use crate::error::{or_panic, require};
 use crate::ops::batch_norm::update_running;
-use crate::{BatchNormOptions, Result, f_batch_norm_eval, f_batch_norm_eval_relu6, f_batch_norm_relu6};
+use crate::{
+    Activation, BatchNormActOptions, BatchNormOptions, Result, f_batch_norm_act, f_batch_norm_eval,
+    f_batch_norm_eval_relu6, f_batch_norm_relu6,
+};
 
 /// The settings of a [`BatchNorm`]. The defaults are tch's.
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +38,14 @@ impl Default for BatchNormConfig {
     }
 }
 
+impl BatchNormConfig {
+    pub(super) fn check(&self) -> Result<()> {
+        require!(self.eps >= 0.0, "config.eps", "0 or more", self.eps);
+        require!((0.0..=1.0).contains(&self.momentum), "config.momentum", "0 to 1", self.momentum);
+        Ok(())
+    }
+}
+
 /// [`crate::batch_norm`] in training and [`crate::batch_norm_eval`] otherwise, for inputs of any rank from 2.
 #[derive(Debug)]
 pub struct BatchNorm {
@@ -46,7 +57,7 @@ pub struct BatchNorm {
     pub running_mean: Tensor,
     /// `running_var`, which is unbiased.
     pub running_var: Tensor,
-    config: BatchNormConfig,
+    pub(super) config: BatchNormConfig,
 }
 
 impl BatchNorm {
@@ -90,6 +101,33 @@ impl BatchNorm {
         or_panic(self.f_forward_relu6_t(x, train))
     }
 
+    /// [`f_forward_t`](Self::f_forward_t) that adds `residual`, and then takes `activation` in place of the config's ReLU.
+    pub fn f_forward_act_t(
+        &self,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        activation: Activation,
+        train: bool,
+    ) -> Result<Tensor> {
+        let BatchNormConfig { eps, channel_dim, .. } = self.config;
+        let options = BatchNormActOptions::default().eps(eps).channel_dim(channel_dim).activation(activation);
+        let options = if train { options } else { options.statistics(&self.running_mean, &self.running_var) };
+        let outputs = f_batch_norm_act(x, self.weight.as_ref(), self.bias.as_ref(), residual, options)?;
+        if train { self.with_update(x, outputs) } else { Ok(outputs.0) }
+    }
+
+    /// [`f_forward_act_t`](Self::f_forward_act_t), panicking on an error.
+    #[track_caller]
+    pub fn forward_act_t(
+        &self,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        activation: Activation,
+        train: bool,
+    ) -> Tensor {
+        or_panic(self.f_forward_act_t(x, residual, activation, train))
+    }
+
     fn run(&self, x: &Tensor, residual: Option<&Tensor>, train: bool) -> Result<Tensor> {
         let BatchNormConfig { eps, channel_dim, relu, .. } = self.config;
         let options = BatchNormOptions { eps, channel_dim, residual, relu };
@@ -100,7 +138,8 @@ impl BatchNorm {
         self.with_update(x, crate::f_batch_norm(x, weight, bias, options)?)
     }
 
-    fn with_update(&self, x: &Tensor, (y, mean, var): (Tensor, Tensor, Tensor)) -> Result<Tensor> {
+    /// Only the shape and the type of `x` are read.
+    pub(super) fn with_update(&self, x: &Tensor, (y, mean, var): (Tensor, Tensor, Tensor)) -> Result<Tensor> {
         let BatchNormConfig { momentum, channel_dim, .. } = self.config;
         update_running([&self.running_mean, &self.running_var], [&mean, &var], x, channel_dim, momentum)?;
         Ok(y)
@@ -131,8 +170,7 @@ pub fn f_batch_norm<'a>(
 ) -> Result<BatchNorm> {
     super::build("nn::batch_norm", || {
         require!(channels >= 1, "channels", "at least 1", channels);
-        require!(config.eps >= 0.0, "config.eps", "0 or more", config.eps);
-        require!((0.0..=1.0).contains(&config.momentum), "config.momentum", "0 to 1", config.momentum);
+        config.check()?;
         let path = path.borrow();
         let affine = |name, init| config.affine.then(|| path.f_var(name, &[channels], init)).transpose();
         Ok(BatchNorm {

@@ -94,7 +94,27 @@ impl DepthwiseConv2d {
     }
 }
 
+pub(super) fn check_counts(channels: i64, filters: i64, groups: i64) -> Result<()> {
+    require!(groups >= 1, "config.groups", "at least 1", groups);
+    for (name, count) in [("channels", channels), ("filters", filters)] {
+        require!(count >= 1 && count % groups == 0, name, "a positive multiple of {groups}", count);
+    }
+    Ok(())
+}
+
 /// Makes the bias first, as tch does, so that one seed gives both layers the same values.
+pub(super) fn weight_and_bias(
+    path: &Path,
+    shape: &[i64],
+    filters: i64,
+    weight: Init,
+    bias: Option<Init>,
+) -> Result<(Tensor, Option<Tensor>)> {
+    shape.iter().fold(Dim::from(1), |count, &size| count * size).get()?;
+    let bias = bias.map(|init| path.f_var("bias", &[filters], init)).transpose()?;
+    Ok((path.f_var("weight", shape, weight)?, bias))
+}
+
 fn variables(
     path: &Path,
     [filters, channels]: [i64; 2],
@@ -105,9 +125,7 @@ fn variables(
 ) -> Result<(Tensor, Option<Tensor>)> {
     check_pair("kernel", &kernel, 1)?;
     window.check()?;
-    (Dim::from(filters) * channels * kernel[0] * kernel[1]).get()?;
-    let bias = bias.map(|init| path.f_var("bias", &[filters], init)).transpose()?;
-    Ok((path.f_var("weight", &[filters, channels, kernel[0], kernel[1]], weight)?, bias))
+    weight_and_bias(path, &[filters, channels, kernel[0], kernel[1]], filters, weight, bias)
 }
 
 /// A convolution layer.
@@ -120,10 +138,7 @@ pub fn f_conv2d<'a>(
 ) -> Result<Conv2d> {
     super::build("nn::conv2d", || {
         let Conv2dConfig { window, groups, relu, bias, ws_init, bs_init } = config;
-        require!(groups >= 1, "config.groups", "at least 1", groups);
-        for (name, count) in [("channels", channels), ("filters", filters)] {
-            require!(count >= 1 && count % groups == 0, name, "a positive multiple of {groups}", count);
-        }
+        check_counts(channels, filters, groups)?;
         let (weight, bias) = variables(
             path.borrow(),
             [filters, channels / groups],

@@ -4,8 +4,11 @@
 
 mod batch_norm;
 mod conv;
+mod conv_batch_norm;
+mod conv_nd;
 mod irnn;
 mod msd;
+mod norms;
 mod shift;
 
 pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm, f_batch_norm};
@@ -13,6 +16,8 @@ pub use conv::{
     Conv2d, Conv2dConfig, DepthwiseConfig, DepthwiseConv2d, conv2d, depthwise_conv2d, f_conv2d,
     f_depthwise_conv2d,
 };
+pub use conv_batch_norm::{ConvBatchNorm, conv_batch_norm, f_conv_batch_norm};
+pub use conv_nd::{Conv, ConvConfig, ConvTranspose, conv, conv_transpose, f_conv, f_conv_transpose};
 pub use irnn::{SpatialIrnn, SpatialIrnnConfig, f_spatial_irnn, spatial_irnn};
 pub use msd::checkpoint::{MsdModel, f_load_msd, load_msd};
 pub use msd::models::{
@@ -20,6 +25,7 @@ pub use msd::models::{
     msd_segmentation,
 };
 pub use msd::{MsdBlock, MsdConfig, MsdNetwork, f_msd_block, f_msd_network, msd_block, msd_network};
+pub use norms::{GroupNorm, LayerNorm, NormConfig, f_group_norm, f_layer_norm, group_norm, layer_norm};
 pub use shift::{ShiftConfig, ShiftConv2d, ShiftInit, f_shift_conv2d, shift_conv2d};
 
 /// Implements tch's `Module` as the panicking form of `f_forward`.

@@ -2,14 +2,17 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod activation;
 pub(crate) mod batch_norm;
 pub(crate) mod conv;
+pub(crate) mod conv_nd;
 pub(crate) mod im2col;
 pub(crate) mod irnn;
 pub(crate) mod map;
 pub(crate) mod matmul;
 pub(crate) mod msd;
 pub(crate) mod ncrelu;
+pub(crate) mod norms;
 pub(crate) mod primitives;
 pub(crate) mod shift;
 
@@ -59,11 +62,11 @@ trait Builtin: Operator {
 }
 
 macro_rules! operators {
-    ($($operator:ty $(: $how:ident($($setting:expr)?))?,)*) => {
+    ($($operator:ty $(: $($how:ident($($setting:expr)?)).+)?,)*) => {
         $(impl Builtin for $operator {
             fn definition() -> &'static Definition {
                 static DEFINITION: Definition = Definition::of::<$operator>()
-                    .with_stages(on_cpu::<$operator>, on_meta::<$operator>)$(.$how($($setting)?))?;
+                    .with_stages(on_cpu::<$operator>, on_meta::<$operator>)$($(.$how($($setting)?))+)?;
                 &DEFINITION
             }
         })*
@@ -80,6 +83,10 @@ operators! {
     batch_norm::Gradients<false>,
     batch_norm::Gradients<true>,
     batch_norm::Update,
+    batch_norm::activated::BatchNormAct: composite().autocast(Cast::ResidualLikeFirst),
+    batch_norm::activated::ConvBatchNorm: composite().autocast(Cast::AllButAffineToLow),
+    norms::LayerNorm: composite(),
+    norms::GroupNorm: composite(),
     im2col::Im2col,
     im2col::Im2colOut,
     im2col::Col2im,
@@ -87,6 +94,8 @@ operators! {
     conv::Conv2d,
     conv::Depthwise,
     conv::ConvBackward,
+    conv_nd::Conv: composite(),
+    conv_nd::ConvTranspose: composite(),
     irnn::Irnn: autocast(Cast::AllLikeFirst),
     irnn::IrnnBackward,
     map::Map: autocast(Cast::AllToWidest),

@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use tch::{Kind, Tensor};
 
 use crate::Result;
-use crate::dispatch::{Dim, Dims, same_shape, sizes};
+use crate::dispatch::{Args, Dim, Dims, same_shape, sizes};
 use crate::error::require;
 
 /// An argument such as `weight`, or with an index an element such as `weights[3]`. Only an error spells it out.
@@ -40,6 +40,31 @@ pub fn has_kind_and_shape(name: impl Display, tensor: &Tensor, kind: Kind, expec
     has_kind(&name, tensor, kind)?;
     let got = sizes(tensor)?;
     require!(same_shape(&got, expected)?, name, "the shape {expected:?}", format_args!("{got:?}"));
+    Ok(())
+}
+
+/// One value for each of `count` channels, in the type `kind` or in its accumulator's.
+pub fn per_channel(name: &str, tensor: &Tensor, kind: Kind, count: Dim) -> Result<()> {
+    let wide = accumulator(kind);
+    has_kind_and_shape(name, tensor, if tensor.f_kind()? == wide { wide } else { kind }, &[count])
+}
+
+/// An optional argument that is [`per_channel`].
+pub fn parameter<'a>(args: &'a Args, name: &str, kind: Kind, count: Dim) -> Result<Option<&'a Tensor>> {
+    let tensor = args.optional_tensor(name)?;
+    tensor.map(|tensor| per_channel(name, tensor, kind, count)).transpose()?;
+    Ok(tensor)
+}
+
+/// The argument `eps` of a norm.
+pub fn eps(args: &Args) -> Result<f64> {
+    let eps = args.float("eps")?;
+    require!(eps >= 0.0, "eps", "0 or more", eps);
+    Ok(eps)
+}
+
+pub fn divides_channels(groups: i64, channels: i64) -> Result<()> {
+    require!(groups >= 1 && channels % groups == 0, "groups", "a divisor of the {channels} channels", groups);
     Ok(())
 }
 

@@ -35,6 +35,14 @@ impl Layout {
         Ok(Self::Contiguous)
     }
 
+    /// That of a convolution's result. One channel looks the same in both, so then the weight decides, as in PyTorch.
+    pub fn of_conv(x: &Tensor, channels: i64, weight: &Tensor) -> Result<Self> {
+        match Self::of(x)? {
+            Self::Contiguous if channels == 1 => Self::of(weight),
+            layout => Ok(layout),
+        }
+    }
+
     /// The one that libtorch takes the tensor to have.
     pub fn suggested_by(tensor: &Tensor) -> Result<Self> {
         Ok(if ffi::suggests_channels_last(tensor)? { Self::ChannelsLast } else { Self::Contiguous })
@@ -59,6 +67,14 @@ impl Layout {
     /// A view with the axes in this layout's order.
     pub fn view(self, tensor: &Tensor) -> Result<Tensor> {
         Ok(if self == Self::Contiguous { tensor.shallow_clone() } else { tensor.f_movedim(1, -1)? })
+    }
+
+    /// The tensor if it is dense in this layout, or else a copy that is. Autograd follows it.
+    pub fn dense(self, tensor: &Tensor) -> Result<Tensor> {
+        if self == Self::Contiguous {
+            return Ok(tensor.f_contiguous()?);
+        }
+        Ok(self.view(tensor)?.f_contiguous()?.f_movedim(-1, 1)?)
     }
 
     /// Whether the tensor is dense in this layout.

@@ -5,5 +5,6 @@ pub mod check;
 pub mod host;
 pub mod layout;
 pub mod out;
+pub mod views;
 pub mod wanted;
 pub mod window;

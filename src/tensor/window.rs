@@ -6,7 +6,7 @@ use crate::sys::abi::index::Axis;
 use crate::{Error, Result};
 
 /// The kernels keep coordinates, and sums of two of them, in 32 bits.
-const MAX_EXTENT: i64 = (1 << 30) - 1;
+pub(crate) const MAX_EXTENT: i64 = (1 << 30) - 1;
 
 /// How a window slides over an image. Pairs are (height, width).
 ///

@@ -47,6 +47,7 @@ def test_a_window_means_what_it_does_in_pytorch(window, form, device):
     expected = F.conv2d(x, weight, bias, groups=3, **window)
     torch.testing.assert_close(form(functional.conv2d)(x, weight, bias, groups=3, **window), expected)
     torch.testing.assert_close(form(functional.depthwise_conv2d)(x, weight, bias, **window), expected)
+    torch.testing.assert_close(form(functional.conv)(x, weight, bias, groups=3, **window), expected)
     columns = form(functional.im2col)(x, (3, 4), **window).repeat_interleave(2, 1)
     torch.testing.assert_close((columns * weight[:, 0, :, :, None, None]).sum((2, 3)) + bias[:, None, None], expected)
 
@@ -62,6 +63,20 @@ def test_an_expression_takes_masks_and_bytes(form, device):
     torch.testing.assert_close(form(functional.map)("a / 255 * b * c", inputs, torch.half), expected.half())
     total = form(functional.map_reduce)("a / 255 * b * c", inputs, "sum", dtype=torch.float)
     torch.testing.assert_close(torch.autograd.grad(total, weight), torch.autograd.grad(expected.sum(), weight))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions_of_any_rank_are_pytorchs(rank, device):
+    x, weight = (torch.randn(shape, device=device).double() for shape in [(2, 4, *[7] * rank), (4, 2, *[4] * rank)])
+    y = getattr(F, f"conv{rank}d")(x, weight, padding="same", groups=2)
+    got = functional.conv(x, weight, padding="same", groups=2, residual=x, activation="hardswish")
+    torch.testing.assert_close(got, F.hardswish(y + x))
+    got = functional.conv_batch_norm(x, weight, padding="same", groups=2, activation="relu6")[0]
+    torch.testing.assert_close(got, F.relu6(F.batch_norm(y, None, None, training=True)))
+    window = {"stride": 3, "padding": 1, "output_padding": 2, "dilation": 2, "groups": 2}
+    expected = getattr(F, f"conv_transpose{rank}d")(x, weight, **window)
+    torch.testing.assert_close(functional.conv_transpose(x, weight, **window), expected)
 
 
 def test_other_spellings_of_sizes():

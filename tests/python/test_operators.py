@@ -21,6 +21,24 @@ CASES = {
     "col2im": lambda n, t: (ops.col2im.default, (t(n, 2, 3, 2, 3, 4), [6, 5], [2, 1], [1, 0])),
     "depthwise": lambda n, t: (ops.depthwise_conv2d.default, (t(n, 2, 6, 5), t(4, 1, 3, 3), t(4), [2, 1], [1, 1])),
     "conv2d": lambda n, t: (ops.conv2d.default, (t(n, 4, 6, 5), t(6, 2, 3, 3), t(6), [2, 1], [1, 1], [1, 1], 2, True)),
+    "conv_1d": lambda n, t: (ops.conv.default, (t(n, 4, 9), t(6, 2, 3), t(6), [2], [1], [1], 2, None, "silu")),
+    "conv_3d": lambda n, t: (ops.conv.default, (t(n, 3, 4, 5, 3), t(2, 3, 2, 3, 2), t(2), [1, 2, 1])),
+    "conv_3d_depthwise": lambda n, t: (
+        ops.conv.default,
+        (t(n, 2, 4, 5, 3), t(4, 1, 2, 3, 2), None, [1], [1], [1], 2),
+    ),
+    "conv_transpose": lambda n, t: (ops.conv_transpose.default, (t(n, 3, 4, 5), t(3, 2, 3, 3), t(2), [2], [1], [1])),
+    "conv_transpose_3d_depthwise": lambda n, t: (
+        ops.conv_transpose.default,
+        (t(n, 2, 3, 2, 4), t(2, 2, 2, 3, 2), None, [2], [0], [0], [1], 2),
+    ),
+    "conv_batch_norm": lambda n, t: (ops.conv_batch_norm.default, (t(n, 3, 6, 5), t(4, 3, 3, 3), t(4), t(4))),
+    "batch_norm_act": lambda n, t: (
+        ops.batch_norm_act.default,
+        (t(n, 3, 4), t(3), t(3), t(3), leaf(t(3).exp()), 1e-3, 1, None, "gelu"),
+    ),
+    "layer_norm": lambda n, t: (ops.layer_norm.default, (t(n, 6, 5), t(6), t(6), 1e-3, 1)),
+    "group_norm": lambda n, t: (ops.group_norm.default, (t(n, 6, 5), 2, t(6), t(6), 1e-3, "silu")),
     "shift": lambda n, t: (ops.shift.default, (t(n, 3, 4, 5), shifts(t), [1, 0])),
     "shift_conv2d": lambda n, t: (ops.shift_conv2d.default, (t(n, 3, 4, 5), t(2, 3), t(2), shifts(t), [2, 1])),
     "matmul": lambda n, t: (ops.matmul.default, (t(n, 3, 4), t(4, 5))),
@@ -109,15 +127,23 @@ class OnFirst(torch.nn.Module):
 
 
 def test_every_public_operator_has_a_case():
+    """The `.dtype` overloads take a keyword, and have tests of their own."""
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tch_ops::")}
     covered = {make(name, 2, "cpu")[0].name() for name in CASES}
     covered |= {make_out(name, 2, "cpu")[0].name() for name in OUT_CASES}
-    assert {name for name in names if "::_" not in name} == covered
+    assert {name for name in names if not any(part in name for part in ["::_", ".dtype", "acceleration"])} == covered
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_opcheck(name, device):
     assert set(torch.library.opcheck(*make(name, 2, device)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("operator, more", [(ops.map.dtype, ()), (ops.map_reduce.dtype, ("mean", [0]))])
+def test_opcheck_of_dtype_overloads(operator, more, device):
+    inputs = [torch.randint(9, (4, 3), device=device), torch.randn(3, device=device, requires_grad=True)]
+    results = torch.library.opcheck(operator, ("a * tanh(b)", inputs, *more), {"dtype": torch.float64})
+    assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", OUT_CASES)

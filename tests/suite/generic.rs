@@ -325,6 +325,11 @@ fn a_graph_replays_on_changed_input(#[case] case: Case) {
 #[case::batch_norm_eval(cases::batch_norm(&[1, 3, 4, 5], 1, "eval"))]
 #[case::depthwise(cases::depthwise_same(&[2, 3, 4, 5], [3, 3], [2, 1]))]
 #[case::conv2d(cases::conv2d_same(&[2, 40, 4, 5], 48, 3, 1, 1))]
+#[case::conv_1d(cases::conv(&[2, 4, 9], 6, cases::geometry(&[[3, 1, 1, 1]], 1), "bias silu"))]
+#[case::conv_transpose(cases::conv_transpose(&[2, 4, 3, 5], 6, cases::geometry(&[[3, 2, 1, 1]; 2], 1), true))]
+#[case::batch_norm_act(cases::batch_norm_act(&[2, 3, 2, 4, 5], 1, "affine residual gelu"))]
+#[case::layer_norm(cases::layer_norm(&[2, 3, 4, 5], 1, "affine"))]
+#[case::group_norm(cases::group_norm(&[2, 6, 2, 4, 5], 2, "affine relu"))]
 #[case::shift_conv2d(cases::shift_conv2d(&[2, 3, 4, 5], 6, 1, [2, 1], None))]
 fn the_layout_is_kept(device: Device, #[case] case: Case) {
     for (name, layout) in [LAYOUTS[0], LAYOUTS[2]] {

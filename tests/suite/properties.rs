@@ -245,6 +245,57 @@ fn check_conv2d(device: Device, is_tf32: bool) {
     );
 }
 
+const ACTIVATIONS: &[&str] = &["none", "relu", "relu6", "silu", "gelu", "hardswish"];
+
+/// A shape, a count of filters and a geometry, of any rank. The input holds a window, and outlasts the padding.
+fn convolutions() -> impl Strategy<Value = (Vec<i64>, i64, reference::Geometry)> {
+    let axis = (1..4i64, 1..4i64, 0..3i64, 1..4i64, 0..3i64, 1..7i64);
+    let each = || select(&[1i64, 1, 2, 3, 8][..]);
+    (1..3i64, 1..4i64, each(), each(), vec(axis, 1..4)).prop_map(
+        |(batch, groups, channels, filters, axes)| {
+            let (mut shape, mut settings) = (vec![batch, groups * channels], vec![]);
+            for (kernel, stride, padding, dilation, extra, side) in axes {
+                shape.push(side.max(dilation * (kernel - 1) + 1).max(2 * padding + 1));
+                settings.push([kernel, stride, padding, dilation, extra % stride.max(dilation)]);
+            }
+            (shape, groups * filters, cases::geometry(&settings, groups))
+        },
+    )
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn conv(device: Device) {
+    let features = (select(&["", "bias", "residual", "bias residual"][..]), select(ACTIVATIONS));
+    check(device, (convolutions(), features), |((shape, filters, geometry), (terms, activation))| {
+        cases::conv(&shape, filters, geometry, &format!("{terms} {activation}"))
+    });
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn conv_transpose(device: Device) {
+    check(device, (convolutions(), any::<bool>()), |((shape, filters, geometry), bias)| {
+        cases::conv_transpose(&shape, filters, geometry, bias)
+    });
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn norms_with_activations(device: Device) {
+    let features = proptest::sample::subsequence(vec!["eval", "affine", "residual"], 0..=3);
+    let shapes = ((1..5i64, 8..12i64), vec(8..14i64, 0..3), 0..4i64, features, select(ACTIVATIONS), 0..3u8);
+    check(device, shapes, |((groups, each), sides, axis, features, activation, norm)| {
+        let shape = [&[9, groups * each], &sides[..]].concat();
+        let (axis, features) = (axis % shape.len() as i64, format!("{} {activation}", features.join(" ")));
+        match norm {
+            0 => cases::batch_norm_act(&shape, axis, &features),
+            1 => cases::layer_norm(&shape, axis, &features),
+            _ => cases::group_norm(&shape, groups, &features),
+        }
+    });
+}
+
 #[expand(on_each_device)]
 #[rstest]
 fn shift_and_its_convolution(device: Device) {

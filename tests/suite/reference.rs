@@ -2,7 +2,7 @@
 //! The tests run them in f64; the benchmark times them.
 
 use tch::Tensor;
-use tch_ops::{BatchNormOptions, Window};
+use tch_ops::{Activation, BatchNormOptions, ConvOptions, ConvTransposeOptions, Window};
 
 fn pad_symmetric(x: &Tensor, width: i64) -> Tensor {
     (2..x.dim() as i64).fold(x.shallow_clone(), |x, axis| {
@@ -146,6 +146,102 @@ pub fn conv2d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, window: Window
     };
     let y = (1..kh * kw).fold(product(0), |sum, tap| sum + product(tap)).flatten(1, 2);
     bias.into_iter().fold(y, |y, bias| y + bias.view([-1, 1, 1]))
+}
+
+/// Of a convolution of any rank. Each list has one number for each axis.
+#[derive(Clone, Debug)]
+pub struct Geometry {
+    pub kernel: Vec<i64>,
+    pub stride: Vec<i64>,
+    pub padding: Vec<i64>,
+    pub dilation: Vec<i64>,
+    pub output_padding: Vec<i64>,
+    pub groups: i64,
+}
+
+impl Geometry {
+    pub fn options(&self) -> ConvOptions {
+        let Self { stride, padding, dilation, groups, .. } = self;
+        ConvOptions::default().stride(stride).padding(padding).dilation(dilation).groups(*groups)
+    }
+
+    pub fn transposed_options(&self) -> ConvTransposeOptions {
+        let Self { stride, padding, dilation, output_padding, groups, .. } = self;
+        let options = ConvTransposeOptions::default().stride(stride).padding(padding).dilation(dilation);
+        options.output_padding(output_padding).groups(*groups)
+    }
+
+    pub fn reach(&self, axis: usize) -> i64 {
+        self.dilation[axis] * (self.kernel[axis] - 1) + 1
+    }
+
+    pub fn output_sides(&self, sides: &[i64]) -> Vec<i64> {
+        (0..sides.len())
+            .map(|i| (sides[i] + 2 * self.padding[i] - self.reach(i)) / self.stride[i] + 1)
+            .collect()
+    }
+
+    /// For each tap, its weights as `[groups, a, b]`, and the view of `padded` `[N, groups, c, …]` that it meets in
+    /// `windows` windows along each axis.
+    fn taps(&self, weight: &Tensor, padded: &Tensor, windows: &[i64]) -> Vec<(Tensor, Tensor)> {
+        let all = vec![(weight.unflatten(0, [self.groups, -1]), padded.shallow_clone())];
+        (0..windows.len()).fold(all, |taps, axis| {
+            let (step, stride) = (self.dilation[axis], self.stride[axis]);
+            let tap = |(weight, view): &(Tensor, Tensor), p: i64| {
+                let end = p * step + (windows[axis] - 1) * stride + 1;
+                (weight.select(3, p), view.slice(3 + axis as i64, p * step, end, stride))
+            };
+            taps.iter().flat_map(|so_far| (0..self.kernel[axis]).map(move |p| tap(so_far, p))).collect()
+        })
+    }
+}
+
+fn with_bias(y: Tensor, bias: Option<&Tensor>) -> Tensor {
+    bias.into_iter().fold(y, |y, bias| (y.movedim(1, -1) + bias).movedim(-1, 1))
+}
+
+pub fn conv(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, geometry: &Geometry) -> Tensor {
+    let pads: Vec<_> = geometry.padding.iter().rev().flat_map(|&padding| [padding; 2]).collect();
+    let padded = x.constant_pad_nd(pads).unflatten(1, [geometry.groups, x.size()[1] / geometry.groups]);
+    let taps = geometry.taps(weight, &padded, &geometry.output_sides(&x.size()[2..]));
+    let products =
+        taps.iter().map(|(weight, view)| Tensor::einsum("ngc...,goc->ngo...", &[view, weight], None::<i64>));
+    with_bias(products.sum::<Tensor>().flatten(1, 2), bias)
+}
+
+pub fn conv_transpose(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, geometry: &Geometry) -> Tensor {
+    let (shape, groups) = (x.size(), geometry.groups);
+    let sides: Vec<_> = (0..shape.len() - 2)
+        .map(|i| (shape[2 + i] - 1) * geometry.stride[i] + geometry.reach(i) + geometry.output_padding[i])
+        .collect();
+    let y = x.new_zeros([&[shape[0], groups, weight.size()[1]], &sides[..]].concat(), (x.kind(), x.device()));
+    // Autograd follows writes through views that were taken beforehand only if it knew their base.
+    let y = y.set_requires_grad(true) * 1;
+    let x = x.unflatten(1, [groups, shape[1] / groups]);
+    for (weight, mut view) in geometry.taps(weight, &y, &shape[2..]) {
+        let _ = view.g_add_(&Tensor::einsum("ngc...,gco->ngo...", &[&x, &weight], None::<i64>));
+    }
+    let crop =
+        |y: Tensor, i: usize| y.narrow(2 + i as i64, geometry.padding[i], sides[i] - 2 * geometry.padding[i]);
+    with_bias((0..sides.len()).fold(y.flatten(1, 2), crop), bias)
+}
+
+pub fn activate(y: &Tensor, residual: Option<&Tensor>, activation: Activation) -> Tensor {
+    let y = residual.map_or_else(|| y.shallow_clone(), |residual| y + residual);
+    match activation {
+        Activation::None => y,
+        Activation::Relu => y.relu(),
+        Activation::Relu6 => y.relu6(),
+        Activation::Silu => y.silu(),
+        Activation::Gelu => y.gelu("none"),
+        Activation::Hardswish => y.hardswish(),
+        other => panic!("no reference for {other}"),
+    }
+}
+
+pub fn layer_norm(x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64, dim: i64) -> Tensor {
+    let rows = x.movedim(dim, -1);
+    rows.layer_norm(&rows.size()[x.dim() - 1..], weight, bias, eps, false).movedim(-1, dim)
 }
 
 pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {

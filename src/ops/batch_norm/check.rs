@@ -24,38 +24,18 @@ impl BatchNormCall {
         let rank = shape.len() as i64;
         require!((-rank..rank).contains(&axis), "channel_dim", "one of the {rank} axes of `x`", axis);
         let call = Self { kind, shape, axis: axis.rem_euclid(rank) as usize, layout: Layout::of(x)? };
-        let wide = check::accumulator(kind);
         for (name, tensor) in args.named_tensors() {
             match name {
                 "x" => {}
                 "residual" | "grad" | "output" => check::has_kind_and_shape(name, tensor, kind, &call.shape)?,
-                _ => {
-                    let expected = if tensor.f_kind()? == wide { wide } else { kind };
-                    check::has_kind_and_shape(name, tensor, expected, &[call.channels()])?;
-                }
+                _ => check::per_channel(name, tensor, kind, call.channels())?,
             }
         }
         Ok(call)
     }
 
-    pub fn check_eps(&self, args: &Args) -> Result<()> {
-        let eps = args.float("eps")?;
-        require!(eps >= 0.0, "eps", "0 or more", eps);
-        Ok(())
-    }
-
     pub fn check_count(&self) -> Result<()> {
-        // The batch comes last, so that a symbolic one is compared only when it decides.
-        for (axis, size) in self.shape.iter().enumerate().rev() {
-            if axis != self.axis && !size.equals(1)? {
-                return Ok(());
-            }
-        }
-        Err(crate::Error::argument(
-            "x",
-            "more than one value per channel",
-            format_args!("the shape {:?}", self.shape),
-        ))
+        check_count(&self.shape, self.axis)
     }
 
     pub fn channels(&self) -> Dim {
@@ -65,6 +45,17 @@ impl BatchNormCall {
     pub fn empty_like_x(&self, like: &Tensor) -> Result<Tensor> {
         self.layout.empty(like, &self.shape, self.kind)
     }
+}
+
+/// For the statistics of a batch of this shape.
+pub fn check_count(shape: &[Dim], channel_axis: usize) -> Result<()> {
+    // The batch comes last, so that a symbolic one is compared only when it decides.
+    for (axis, size) in shape.iter().enumerate().rev() {
+        if axis != channel_axis && !size.equals(1)? {
+            return Ok(());
+        }
+    }
+    Err(crate::Error::argument("x", "more than one value per channel", format_args!("the shape {shape:?}")))
 }
 
 /// Of arguments that have been checked. The operators with a ReLU6 have no `relu` and no `residual`.

@@ -1,5 +1,6 @@
-//! Batch normalisation, fused with a residual and a ReLU, or with a ReLU6.
+//! Batch normalisation, with a residual and an activation.
 
+pub mod activated;
 mod check;
 pub mod cpu;
 mod operators;

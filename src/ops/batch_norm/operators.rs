@@ -18,7 +18,7 @@ struct Public;
 impl Public {
     fn outputs(args: &Args, training: bool) -> Result<Vec<Tensor>> {
         let (call, x) = (BatchNormCall::of(args)?, args.tensor("x")?);
-        call.check_eps(args)?;
+        check::eps(args)?;
         let mut outputs = vec![call.empty_like_x(x)?];
         if training {
             call.check_count()?;
@@ -230,7 +230,9 @@ impl<const RELU6: bool> Operator for Gradients<RELU6> {
     fn backward(_: &mut Backward) -> Result<()> {
         let [train, eval] =
             ["batch_norm", "batch_norm_eval"].map(|name| [name, if RELU6 { "_relu6" } else { "" }].concat());
-        Err(Error::new(format_args!("{train} has no second derivative, nor has {eval}")))
+        Err(Error::new(format_args!(
+            "{train} has no second derivative, nor has {eval}, batch_norm_act or conv_batch_norm"
+        )))
     }
 }
 

@@ -11,7 +11,12 @@ use crate::tensor::layout::Layout;
 use crate::tensor::window::{Window, check_pair};
 
 /// The kernels keep channel numbers, and places within one filter, in 32 bits.
-const MAX_COUNT: i64 = 1 << 30;
+pub const MAX_COUNT: i64 = 1 << 30;
+
+pub fn check_groups(channels: i64, groups: i64) -> Result<()> {
+    require!((1..=MAX_COUNT).contains(&channels), "x", "1 to {MAX_COUNT} channels", channels);
+    check::divides_channels(groups, channels)
+}
 
 pub struct ConvCall<'a> {
     pub x: &'a Tensor,
@@ -38,16 +43,10 @@ impl<'a> ConvCall<'a> {
         let sizes = check::floating_shape("weight", weight, 4..=4, "[filters, C / groups, kh, kw]")?.1;
         let sizes = [sizes[0].get()?, sizes[1].get()?, sizes[2].get()?, sizes[3].get()?];
         let (channels, filters) = (shape[1].get()?, sizes[0]);
-        require!((1..=MAX_COUNT).contains(&channels), "x", "1 to {MAX_COUNT} channels", channels);
         // One channel with many filters is a stem, which the tensor cores serve better.
         let is_depthwise = groups.is_none_or(|groups| groups == channels && groups > 1);
         let groups = groups.unwrap_or(channels);
-        require!(
-            groups >= 1 && channels % groups == 0,
-            "groups",
-            "a divisor of the {channels} channels",
-            groups
-        );
+        check_groups(channels, groups)?;
         let each = channels / groups;
         require!(
             filters >= 1 && filters % groups == 0 && sizes[1] == each,
@@ -60,11 +59,7 @@ impl<'a> ConvCall<'a> {
         require!(largest <= MAX_COUNT, "weight", "at most {MAX_COUNT} filters, and values in each", largest);
 
         let [height, width] = window.outputs("x", &shape[2..], kernel)?;
-        // One channel looks the same in both layouts, so then the weight decides, as in PyTorch.
-        let layout = match Layout::of(x)? {
-            Layout::Contiguous if channels == 1 => Layout::of(weight)?,
-            layout => layout,
-        };
+        let layout = Layout::of_conv(x, channels, weight)?;
         let output_shape = [shape[0].clone(), filters.into(), height, width];
         Ok(Self {
             x,

@@ -4,7 +4,7 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::Result;
 use tch_ops::autograd::{Retain, grad};
 
-use crate::support::{CPU, as_f64, assert_close, assert_within, leaf, normal, random, tolerance};
+use crate::support::{CPU, as_f64, assert_within, leaf, normal, random, tolerance};
 
 /// A floating input. All of them can take a gradient.
 #[derive(Clone)]
@@ -187,15 +187,18 @@ impl Case {
     #[track_caller]
     pub fn compare(&self, what: &str, got: &Results, expected: &Results) {
         assert_eq!(got.named().count(), expected.named().count());
+        let output_kind = got.outputs[0].kind();
         for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
             let what = format!("{}, {what}, {:?}, {name}", self.operator, got.kind());
-            // Batch norm turns equal values into zeros. Rounding is then measured by the inputs, which are near 1.
-            if matches!(self.operator, "batch_norm" | "batch_norm_relu6")
-                && expected.abs().max().double_value(&[]) < 1e-12
-            {
-                assert_within(&what, &(as_f64(got) + 1), &(expected + 1), tolerance(got.kind()));
+            // The convolution is stored in the type of the output, so its f32 statistics are no finer than that.
+            let tolerance =
+                tolerance(if self.operator == "conv_batch_norm" { output_kind } else { got.kind() });
+            // A norm turns equal values into zeros. Rounding is then measured by the inputs, which are near 1.
+            let normalises = self.operator.contains("_norm") && !self.operator.contains("eval");
+            if normalises && expected.abs().max().double_value(&[]) < 1e-12 {
+                assert_within(&what, &(as_f64(got) + 1), &(expected + 1), tolerance);
             } else {
-                assert_close(&what, got, expected);
+                assert_within(&what, got, expected, tolerance);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Calls of the operators, described as data with their references.
 
 mod case;
+mod composites;
 mod conv;
 mod gemms;
 mod memory_bound;
@@ -9,6 +10,7 @@ mod primitives;
 pub mod table;
 
 pub use case::{Case, Exact, Results, data, parameter, random_gradient};
+pub use composites::*;
 pub use conv::*;
 pub use gemms::*;
 pub use memory_bound::*;

@@ -67,6 +67,24 @@ table! {
         batch_norm_eval_fused = batch_norm(&[2, 4, 3, 3], 1, "eval residual relu");
         batch_norm_relu6 = batch_norm(&[3, 4, 2, 4], 1, "affine six");
         batch_norm_eval_relu6 = batch_norm(&[18, 4], 1, "eval affine six");
+        batch_norm_act = batch_norm_act(&[3, 4, 2, 4], 1, "affine residual hardswish");
+        batch_norm_act_relu = batch_norm_act(&[18, 4], -1, "affine residual relu");
+        batch_norm_act_eval = batch_norm_act(&[2, 3, 8], 1, "eval affine silu");
+        batch_norm_act_eval_relu6 = batch_norm_act(&[18, 4], 1, "eval affine relu6");
+        conv_1d = conv(&[2, 4, 11], 6, geometry(&[[3, 2, 1, 2]], 2), "bias relu");
+        conv_residual = conv(&[2, 3, 5, 4], 4, geometry(&[[3, 2, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
+        conv_gelu = conv(&[2, 3, 9], 3, geometry(&[[4, 1, 2, 1]], 3), "gelu");
+        conv_3d = conv(&[2, 4, 4, 3, 3], 2, geometry(&[[2, 2, 1, 2], [2, 1, 0, 1], [3, 2, 1, 1]], 2), "bias");
+        conv_3d_depthwise = conv(&[2, 2, 4, 3, 3], 4, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1], [2, 2, 1, 1]], 2), "residual");
+        conv_batch_norm = conv_batch_norm(&[2, 3, 5, 4], 4, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1]], 1), "residual silu");
+        conv_transpose_1d = conv_transpose(&[2, 4, 5], 6, geometry(&[[3, 2, 1, 3, 2]], 2), true);
+        conv_transpose_2d = conv_transpose(&[2, 3, 3, 4], 2, geometry(&[[4, 2, 1, 1, 0], [2, 3, 0, 1, 1]], 1), false);
+        conv_transpose_depthwise = conv_transpose(&[2, 2, 3, 3], 6, geometry(&[[2, 2, 0, 1], [3, 1, 1, 1]], 2), false);
+        conv_transpose_3d = conv_transpose(&[2, 2, 3, 2, 2], 2, geometry(&[[3, 2, 1, 1, 1], [2, 1, 0, 1, 0], [2, 2, 0, 1, 0]], 1), true);
+        group_norm = group_norm(&[2, 6, 3, 4], 2, "affine silu");
+        group_norm_features = group_norm(&[4, 24], 3, "");
+        layer_norm = layer_norm(&[2, 3, 8], -1, "affine");
+        layer_norm_channels = layer_norm(&[2, 8, 3, 2], 1, "affine");
         col2im = col2im(&[2, 2, 2, 3, 2, 4], Some([5, 6]), window([2, 1], [0, 0], [1, 1]));
         conv2d = conv2d(&[2, 4, 5, 4], 6, [3, 2], window([2, 1], [1, 1], [1, 2]), 2, "bias relu");
         conv2d_pointwise = conv2d(&[2, 8, 2, 4], 8, [1, 1], Default::default(), 1, "");
@@ -106,6 +124,8 @@ table! {
     }
     tiny_fixed {
         exp_0d = elementwise("exp", &[&[]]);
+        conv_unbatched = unbatched(conv(&[1, 2, 3, 4, 4], 3, geometry(&[[2, 1, 0, 1]; 3], 1), "bias"));
+        conv_transpose_unbatched = unbatched(conv_transpose(&[1, 3, 7], 3, geometry(&[[4, 2, 1, 1]], 3), false));
         conv2d_unbatched = unbatched(conv2d_same(&[1, 3, 5, 4], 4, 3, 2, 1));
         depthwise_unbatched = unbatched(depthwise_same(&[1, 2, 4, 5], [3, 3], [1, 1]));
         im2col_unbatched = im2col(&[3, 8, 8], [3, 3], window([2, 2], [0, 0], [1, 1]));

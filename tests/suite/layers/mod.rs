@@ -1,6 +1,7 @@
 //! The layers: variable names, start values, checkpoints and training.
 
 mod batch_norm;
+mod composites;
 mod conv;
 mod irnn;
 mod msd;
@@ -34,6 +35,10 @@ type Build = fn(Path) -> Box<dyn ModuleT>;
 #[rstest]
 #[case::batch_norm(|path: Path| Box::new(nn::batch_norm(path, 2, Default::default())) as _)]
 #[case::conv2d(|path: Path| Box::new(nn::conv2d(path, 2, 4, [3, 3], Default::default())) as _)]
+#[case::conv(|path: Path| Box::new(nn::conv(path, 2, 4, &[3, 3], Default::default())) as _)]
+#[case::conv_transpose(|path: Path| Box::new(nn::conv_transpose(path, 2, 4, &[3, 3], Default::default())) as _)]
+#[case::layer_norm(|path: Path| Box::new(nn::layer_norm(path, 2, 1, Default::default())) as _)]
+#[case::group_norm(|path: Path| Box::new(nn::group_norm(path, 1, 2, Default::default(), Default::default())) as _)]
 #[case::depthwise(|path: Path| Box::new(nn::depthwise_conv2d(path, 2, [3, 3], Default::default())) as _)]
 #[case::irnn(|path: Path| Box::new(nn::spatial_irnn(path, 2, Default::default())) as _)]
 #[case::shift(|path: Path| Box::new(nn::shift_conv2d(path, 2, 4, 3, Default::default())) as _)]

@@ -229,7 +229,11 @@ const FORMS: [Form; 32] = [
     ("log(1e-1 + sigmoid(#))", |t| (t[0].sigmoid() + 0.1).log()),
     ("log1p(relu(#))", |t| t[0].relu().log1p()),
     ("erf(#)", |t| t[0].erf()),
-    ("clamp(#, # - .31, .4 + #)", |t| t[0].clamp_tensor(Some(&t[1] - 0.31), Some(&t[2] + 0.4))),
+    ("clamp(#, # - .31, .4 + #)", |t| {
+        // libtorch's gradient of the bounds fails unless they are broadcast already.
+        let t = Tensor::broadcast_tensors(t);
+        t[0].clamp_tensor(Some(&t[1] - 0.31), Some(&t[2] + 0.4))
+    }),
     ("floor(# + .03)", |t| (&t[0] + 0.03).floor()),
     ("round(# + .03)", |t| (&t[0] + 0.03).round()),
     ("sign(# + .03)", |t| (&t[0] + 0.03).sign()),

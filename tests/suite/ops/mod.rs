@@ -3,11 +3,13 @@
 mod batch_norm;
 mod columns;
 mod conv2d;
+mod conv_nd;
 mod depthwise;
 mod irnn;
 mod map;
 mod matmul;
 mod msd;
 mod ncrelu;
+mod norms;
 mod primitives;
 mod shift;

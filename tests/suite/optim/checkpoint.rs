@@ -24,7 +24,7 @@ fn train(device: Device, seed: i64, from: Option<&Path>, end: u64, to: &Path) ->
         Ok(loss(&store, &batch[0].dropout(0.3, true)))
     });
     while step.optimizer().steps() < end {
-        step.run(&[Tensor::randn([4, 3, 5, 5], tch::kind::FLOAT_CPU)]).unwrap();
+        let _ = step.run(&[Tensor::randn([4, 3, 5, 5], tch::kind::FLOAT_CPU)]).unwrap();
         let rate = step.optimizer().learning_rate(1).unwrap();
         step.optimizer().set_group_learning_rate(1, rate * 0.9).unwrap();
     }
@@ -95,7 +95,7 @@ fn save_new(store: &VarStore, file: &Path) {
 #[case::one_value(|file: &Path| rewrite(file, |(name, t)| if name == "linear" { *t += 1e-6 }), "checksum")]
 #[case::renamed(|file: &Path| rewrite(file, |(name, _)| *name = name.replace("conv", "cone")), "checksum")]
 #[case::newer(|file: &Path| rewrite(file, |(name, t)| if name == "tch_ops.version" { *t += 1 }), "version 2")]
-#[case::plain(|file: &Path| network(Kind::Float, CPU).save(file).unwrap(), "holds no optimiser")]
+#[case::plain(|file: &Path| Tensor::write_safetensors(&[("linear", Tensor::from(1))], file).unwrap(), "holds no optimiser")]
 #[case::other_type(|file: &Path| save_new(&network(Kind::Double, CPU), file), "another model: `conv` is Double [8, 3, 3, 3]")]
 #[case::other_model(|file: &Path| save_new(&VarStore::new(CPU), file), "another model: `conv` is absent in the file")]
 #[case::other_rule(

@@ -45,7 +45,7 @@ fn two_ranks_reach_the_weights_of_a_doubled_batch() {
     let mut captured = CapturedStep::new(optimizer, |batch| Ok(loss(&store, &batch[0])));
     for step in 0..12 {
         let both = batch(if step == 8 { 6 } else { 8 }, step, &store);
-        captured.run(&[&both.chunk(2, 0)[rank as usize]]).unwrap();
+        let _ = captured.run(&[&both.chunk(2, 0)[rank as usize]]).unwrap();
         reference.backward_step(&loss(&alone, &both)).unwrap();
     }
     assert_within("variables", &snapshot(&store), &snapshot(&alone), 1e-10);

@@ -96,7 +96,9 @@ fn an_overflow_skips_its_step_and_halves_the_scale(
     let stores = [(); 2].map(|()| network(Kind::Float, device));
     let [mut scaled, mut plain] = stores.each_ref().map(|store| Optimizer::new(store, method).unwrap());
     scaled.set_loss_scaling(LossScaling::default().initial_scale(1024.0).growth_interval(2)).unwrap();
-    [&mut scaled, &mut plain].map(|optimizer| optimizer.set_max_gradient_norm(0.05).unwrap());
+    for optimizer in [&mut scaled, &mut plain] {
+        optimizer.set_max_gradient_norm(0.05).unwrap();
+    }
     for (step, (factor, scale)) in
         (0..).zip([(1e38, 512.0), (1.0, 512.0), (1.0, 1024.0), (f64::NAN, 512.0), (1.0, 512.0)])
     {
