@@ -79,6 +79,12 @@ FORMS = {
     "predictor": (saved(WORDS, compression="zlib", predictor=True, byteorder=">"), WORDS),
     "float predictor": (saved(VOLUME.astype("f4"), compression="zlib", predictor=True, tile=(16, 16)), VOLUME),
     "tiles": (saved(WORDS, tile=(16, 16), compression="lzw"), WORDS),
+    "flat tiles": (saved(WORDS * 0, tile=(16, 16), compression="lzw", byteorder=">", bigtiff=True), WORDS * 0),
+    "tiles of bits": (saved(VOLUME > 60, tile=(16, 16), photometric="minisblack"), VOLUME > 60),
+    "tiles of planes": (
+        saved(np.stack([BYTES] * 3, 1), tile=(16, 16), photometric="rgb", planarconfig="separate"),
+        BYTES,
+    ),
     "strips": (saved(WORDS, rowsperstrip=3), WORDS),
     "big and big-endian": (saved(WORDS, bigtiff=True, byteorder=">"), WORDS),
     "one header": (saved(WORDS, imagej=True, truncate=True, byteorder=">", metadata={"axes": "ZYX"}), WORDS),

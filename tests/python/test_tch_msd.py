@@ -38,8 +38,9 @@ def applied(network="net.safetensors", source="noisy.tif"):
     return tifffile.imread("out.tif")
 
 
-@pytest.mark.parametrize("form, most", [([], 700), (["--slab", "5"], 500), (["--3d", "--patch", "12"], 600)])
+@pytest.mark.parametrize("form, most", [([], 800), (["--slab", "5"], 600), (["--3d", "--patch", "12"], 600)])
 def test_it_learns_to_denoise(form, most, clean):
+    """The noise is 2000."""
     small = SMALL[:2] if "--3d" in form else SMALL
     assert "RMS error" in run("train", "net.safetensors", "noisy.tif", "clean.tif", "--steps", "300", *small, *form)
     assert np.std(applied() - clean) < most

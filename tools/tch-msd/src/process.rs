@@ -28,7 +28,10 @@ pub fn run(command: impl FnOnce() -> Result<()>) -> ExitCode {
     let result =
         [SIGINT, SIGTERM].into_iter().try_for_each(listen).map_err(Into::into).and_then(|()| command());
     let Err(error) = result else { return ExitCode::SUCCESS };
-    eprintln!("error: {}", format!("{error:#}").lines().next().unwrap_or_default());
+    // The decoders' errors hold the text of their causes.
+    let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
+    causes.dedup_by(|cause, before| before.contains(cause.as_str()));
+    eprintln!("error: {}", causes.join(": ").lines().next().unwrap_or_default());
     if is_interrupted() { INTERRUPTED_CODE.into() } else { ExitCode::FAILURE }
 }
 

@@ -39,6 +39,9 @@ pub struct Conventions {
 pub struct Page<'a> {
     pub decoder: PageDecoder<'a>,
     pub size: [i64; 2],
+    /// What the decoder takes the size to be, and the size of a tile.
+    decoded_size: [i64; 2],
+    tile: Option<[i64; 2]>,
     pub samples: Samples,
     photometric: u64,
     kind: Kind,
@@ -66,7 +69,7 @@ fn largest_ratio(method: CompressionMethod) -> Result<f64> {
 impl<'a> Page<'a> {
     /// Checks that the file can hold what the header claims.
     pub fn open(file: &'a File, encoding: Encoding, header: u64) -> Result<Self> {
-        let (mut decoder, photometric) = encoding.decoder(file, header)?;
+        let (mut decoder, photometric) = encoding.decoder(file, header, &[])?;
         let (width, height) = decoder.dimensions()?;
         let mut list = |tag| decoder.find_tag_unsigned_vec::<u64>(tag).map(Option::unwrap_or_default);
         let mut first = |tag, default| list(tag).map(|values| values.first().copied().unwrap_or(default));
@@ -119,9 +122,21 @@ impl<'a> Page<'a> {
         );
         let is_run = method == CompressionMethod::None && !is_tiled && offsets[1..] == ends[..ends.len() - 1];
         let (size, run_start) = ([height.into(), width.into()], is_run.then_some(offsets[0]));
+        let (mut decoded_size, tile) = (size, is_tiled.then(|| [tile_height, tile_width].map(i64::from)));
+        if is_tiled {
+            // As one column, since the decoder then takes each tile whole. Row by row, its LZW fails near a tile's end.
+            let tiles = u64::from(width.div_ceil(tile_width)) * u64::from(height.div_ceil(tile_height));
+            let rows = u32::try_from(tiles.saturating_mul(tile_height.into()))
+                .context("a page has too many tiles")?;
+            decoder =
+                encoding.decoder(file, header, &[(Tag::ImageWidth, tile_width), (Tag::ImageLength, rows)])?.0;
+            decoded_size = [rows, tile_width].map(i64::from);
+        }
         Ok(Self {
             decoder,
             size,
+            decoded_size,
+            tile,
             samples,
             photometric,
             kind,
@@ -135,16 +150,16 @@ impl<'a> Page<'a> {
     /// The planes, and the samples in a row of one.
     fn planes_and_row(&self) -> (i64, i64) {
         if self.is_planar {
-            (self.samples.count, self.size[1])
+            (self.samples.count, self.decoded_size[1])
         } else {
-            (1, self.size[1] * self.samples.count)
+            (1, self.decoded_size[1] * self.samples.count)
         }
     }
 
     /// Once decoded. Each row starts a new byte.
     pub fn bytes(&self) -> u64 {
         let (planes, row) = self.planes_and_row();
-        (planes * self.size[0]) as u64 * ((row * self.bits) as u64).div_ceil(8)
+        (planes * self.decoded_size[0]) as u64 * ((row * self.bits) as u64).div_ceil(8)
     }
 
     /// The text of a tag. Programs write these in any encoding, and what is read from them is ASCII but for units.
@@ -169,6 +184,13 @@ impl<'a> Page<'a> {
             .then(|| Tensor::from_slice(&levels)))
     }
 
+    /// Puts a column of tiles in their places.
+    fn untiled(&self, values: Tensor) -> Tensor {
+        let (Some([rows, columns]), [height, width]) = (self.tile, self.size) else { return values };
+        let grid = values.unflatten(1, [(height + rows - 1) / rows, (width + columns - 1) / columns, rows]);
+        grid.transpose(2, 3).flatten(3, 4).flatten(1, 2).narrow(1, 0, height).narrow(2, 0, width)
+    }
+
     /// `[samples, H, W]` f32 values, and the white of their type. `shift` leads to a page that has no header.
     pub fn read(mut self, shift: u64, conventions: Conventions) -> Result<(Tensor, f64)> {
         let greys = if self.photometric == PALETTE && !conventions.is_imagej { self.greys()? } else { None };
@@ -178,7 +200,8 @@ impl<'a> Page<'a> {
         self.decoder.inner().get_mut().shift = shift;
         self.decoder.read_image_bytes(&mut bytes).context("its pixels are damaged")?;
 
-        let ((planes, row), [height, width], white) = (self.planes_and_row(), self.size, self.samples.white);
+        let ((planes, row), [height, width], white) =
+            (self.planes_and_row(), self.decoded_size, self.samples.white);
         let elements = (bytes.len() / self.kind.elt_size_in_bytes()) as i64;
         let mut values =
             Tensor::f_from_data_size(&bytes, &[planes * height, elements / (planes * height)], self.kind)?;
@@ -200,6 +223,7 @@ impl<'a> Page<'a> {
         };
         let values =
             values.to_kind(Kind::Float).reshape([planes, height, width, -1]).movedim(-1, 1).flatten(0, 1);
+        let values = self.untiled(values);
         Ok(match (self.photometric, greys) {
             (_, Some(greys)) => (greys.take(&values.to_kind(Kind::Int64)), white),
             _ if conventions.is_offset && white == 65535.0 => (values - 32768, 32767.0),

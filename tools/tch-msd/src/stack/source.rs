@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -41,7 +42,7 @@ pub struct Source {
 }
 
 fn picture_decoder(path: &Path) -> Result<impl ImageDecoder> {
-    let reader = ImageReader::open(path)?.with_guessed_format()?;
+    let reader = ImageReader::new(BufReader::new(File::open(path)?)).with_guessed_format()?;
     ensure!(reader.format().is_some(), "it is no TIFF, PNG or JPEG");
     Ok(reader.into_decoder()?)
 }
@@ -90,7 +91,7 @@ impl Source {
             ensure!(seen.insert(header), "its pages form a loop");
             let damaged =
                 || format!("the header of page {} is damaged, or the file is cut short", seen.len());
-            let (mut decoder, _) = encoding.decoder(file, header).with_context(damaged)?;
+            let (mut decoder, _) = encoding.decoder(file, header, &[]).with_context(damaged)?;
             next = decoder.image_ifd().directory().next().map(|pointer| pointer.0);
             let kind = decoder.find_tag_unsigned::<u32>(Tag::NewSubfileType)?.unwrap_or(0);
             if kind & NOT_A_SLICE == 0 || (pages.is_empty() && next.is_none()) {

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use tiff::decoder::{Decoder, Limits};
 use tiff::tags::Tag;
 
@@ -90,26 +90,42 @@ impl Encoding {
     }
 
     /// A decoder of the page with this header, which it takes for grey, and the page's true photometric code.
-    pub fn decoder(self, file: &File, header: u64) -> Result<(PageDecoder<'_>, u64)> {
+    /// `replaced` are other values for tags of one number.
+    pub fn decoder<'a>(
+        self,
+        file: &'a File,
+        header: u64,
+        replaced: &[(Tag, u32)],
+    ) -> Result<(PageDecoder<'a>, u64)> {
+        const SHORT: u64 = 3;
+        const LONG: u64 = 4;
         let (count_bytes, entry_bytes) = (if self.word == 4 { 2 } else { 8 }, 4 + 2 * self.word);
         let count = self.read(file, header, count_bytes)?.min(4096);
         let mut entries = vec![0; (count * entry_bytes) as usize];
         file.read_exact_at(&mut entries, header + count_bytes)?;
-        let is_photometric =
-            |entry: &[u8]| self.number(&entry[..2]) == u64::from(Tag::PhotometricInterpretation.to_u16());
-        let Some(index) = entries.chunks(entry_bytes as usize).position(is_photometric) else {
-            bail!("a page's header does not say what its samples mean");
+        // Where an entry's type and its value stand.
+        let places_of = |tag: Tag| {
+            let is_it = |entry: &[u8]| self.number(&entry[..2]) == u64::from(tag.to_u16());
+            let index = entries.chunks(entry_bytes as usize).position(is_it);
+            let entry = header
+                + count_bytes
+                + index.with_context(|| format!("a page's header has no {tag:?}"))? as u64 * entry_bytes;
+            anyhow::Ok((entry + 2, entry + 4 + self.word))
         };
-        // It is a SHORT, type 3, or now and then a LONG.
-        let length = if self.number(&entries[index * entry_bytes as usize + 2..][..2]) == 3 { 2 } else { 4 };
-        let value = header + count_bytes + index as u64 * entry_bytes + 4 + self.word;
+        let (kind, value) = places_of(Tag::PhotometricInterpretation)?;
+        let photometric = self.read(file, value, if self.read(file, kind, 2)? == SHORT { 2 } else { 4 })?;
+
         let patch = |at, length, number: u64| self.places(at, length).zip(number.to_le_bytes());
-        let patches = patch(self.word, self.word, header).chain(patch(value, length, 1)).collect();
+        let mut patches: Vec<_> = patch(self.word, self.word, header).collect();
+        for &(tag, number) in replaced.iter().chain(&[(Tag::PhotometricInterpretation, 1)]) {
+            let (kind, value) = places_of(tag)?;
+            patches.extend(patch(kind, 2, LONG).chain(patch(value, 4, number.into())));
+        }
         let decoder = Decoder::new(BufReader::new(View { file, position: 0, shift: 0, patches }))?;
         // `page.rs` holds sizes against the file's length instead.
         let mut limits = Limits::default();
         (limits.intermediate_buffer_size, limits.ifd_value_size) =
             (usize::MAX, file.metadata()?.len() as usize);
-        Ok((decoder.with_limits(limits), self.read(file, value, length)?))
+        Ok((decoder.with_limits(limits), photometric))
     }
 }
