@@ -64,7 +64,9 @@ fn build() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let [bridge_check, kernels_check] = derive_abi(&out)?;
     // Neither rustdoc nor clippy links, so they are spared the native build.
-    if cfg!(feature = "doc-only") || setting("DOCS_RS").is_some() || setting("CLIPPY_ARGS").is_some() {
+    println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+    let is_clippy = env::var_os("CLIPPY_ARGS").is_some();
+    if cfg!(feature = "doc-only") || setting("DOCS_RS").is_some() || is_clippy {
         println!("cargo::rustc-cfg=cuda");
         println!("cargo::metadata=libtorch_lib=");
         return Ok(());
