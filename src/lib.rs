@@ -35,9 +35,9 @@ mod tensor;
 pub mod testing;
 
 pub use accelerate::{
-    Acceleration, AccelerationReport, ReportRow, accelerate, acceleration, acceleration_report, f_accelerate,
-    f_acceleration, f_acceleration_report, f_reset_acceleration_report, f_set_acceleration,
-    reset_acceleration_report, set_acceleration,
+    Acceleration, AccelerationReport, InferenceModel, InferenceOptions, ReportRow, accelerate, acceleration,
+    acceleration_report, f_accelerate, f_acceleration, f_acceleration_report, f_reset_acceleration_report,
+    f_set_acceleration, reset_acceleration_report, set_acceleration,
 };
 pub use autocast::Autocast;
 pub use build_info::{BuildInfo, build_info};

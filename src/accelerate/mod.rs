@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod inference;
 mod mode;
 mod report;
 mod router;
@@ -10,6 +11,7 @@ mod routes;
 mod rule;
 
 pub(crate) use commands::register_all;
+pub use inference::{InferenceModel, InferenceOptions};
 pub use mode::Acceleration;
 pub(crate) use mode::follow_environment;
 pub use report::{AccelerationReport, ReportRow};

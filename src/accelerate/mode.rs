@@ -59,6 +59,11 @@ fn of_environment() -> Result<Option<Acceleration>> {
         .map_err(|_| Error::new(format_args!("{VARIABLE} must be off, auto or always, not {value:?}")))
 }
 
+/// Whether the environment rules our kernels out.
+pub fn is_forced_off() -> bool {
+    of_environment() == Ok(Some(Acceleration::Off))
+}
+
 pub fn set(wanted: Acceleration) -> Result<()> {
     let mode = of_environment()?.unwrap_or(wanted);
     if mode != Acceleration::Off {

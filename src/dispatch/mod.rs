@@ -10,6 +10,7 @@ mod handle;
 mod operator;
 mod overriding;
 mod record;
+mod script_module;
 mod stack;
 mod value;
 
@@ -24,5 +25,6 @@ pub(crate) use handle::{c_string, exactly};
 pub(crate) use operator::Definition;
 pub use operator::{Operator, register};
 pub(crate) use overriding::{Intercepted, Outputs, Override, register_override};
+pub(crate) use script_module::ScriptModule;
 pub(crate) use stack::Stack;
 pub use value::{Args, Value};

@@ -97,6 +97,24 @@ unsafe extern "C" {
     fn tch_ops_tensor_suggests_channels_last(tensor: *const C_tensor, suggests: &mut bool) -> Status;
     fn tch_ops_cudnn_reserve_bytes(x: *const C_tensor, bytes: &mut usize) -> Status;
 
+    pub fn tch_ops_script_load(
+        path: *const c_char,
+        gpu: i32,
+        kind: i32,
+        channels_last: bool,
+        module: &mut Handle,
+        has_state: &mut bool,
+    ) -> Status;
+    pub fn tch_ops_script_rewrite(
+        module: Handle,
+        pattern: *const c_char,
+        replacement: *const c_char,
+        result: *const c_char,
+        count: &mut i64,
+    ) -> Status;
+    pub fn tch_ops_script_run(module: Handle, stack: *mut c_void) -> Status;
+    pub fn tch_ops_script_free(module: Handle);
+
     pub fn tch_ops_function_apply(state: *mut c_void, table: &FunctionTable, stack: *mut c_void) -> Status;
     pub fn tch_ops_run_backward(stack: *mut c_void, keep_graph: bool, create_graph: bool) -> Status;
     pub safe fn tch_ops_backward_threads_swap(enabled: bool) -> bool;

@@ -1,13 +1,13 @@
 //! libtorch's convolutions. Every form of the forward pass ends in `_convolution`, which traced models call directly.
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::{INPUT, Pass, Route, alignment, crossed, describe, is_plain, needs, on_device_of, output_mask};
 use crate::Result;
-use crate::accelerate::rule::Problem;
-use crate::cuda::Tf32;
+use crate::accelerate::rule::{self, Problem};
+use crate::cuda::{DeviceGuard, Tf32};
 use crate::dispatch::{Args, Intercepted, Outputs, Value, empty, sizes};
-use crate::kernels::{self, Machine};
+use crate::kernels::{self, Machine, Target};
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, cpu};
 use crate::sys::abi::launch::Card;
@@ -49,6 +49,14 @@ pub const BACKWARD: Route = Route {
     },
     serve: backward,
 };
+
+/// The rule's verdict on a call that does not come through libtorch's operator.
+pub fn is_forward_faster(conv: ConvCall, has_bias: bool) -> Result<bool> {
+    let Device::Cuda(index) = conv.x.device() else { return Ok(false) };
+    let (_device, allows_tf32) = (DeviceGuard::enter(index as i32)?, Some(Tf32::switches()?.convolution));
+    let (card, conv) = (Target::on(conv.x.device())?.card, ConvCall { allows_tf32, ..conv });
+    Ok(rule::judge(&problem(&conv, Pass::Forward, &card, has_bias, &[conv.x])?, Pass::Forward, &card).0)
+}
 
 fn layer(args: &Args) -> Result<String> {
     let operator = if args.bool("transposed")? { "conv-transpose" } else { "conv" };

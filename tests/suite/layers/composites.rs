@@ -118,7 +118,7 @@ fn a_fused_network_follows_tchs_loss_curve_and_running_statistics(device: Device
     store.double();
     their_store.double();
     their_store.copy(&store).unwrap();
-    let batch = |step| random(&[4, 3, 6, 7], step % 2, Kind::Double, device) * 2;
+    let batch = |step: u64| random(&[4, 3, 6, 7], step % 2, Kind::Double, device) * 2;
     let curve = |network: &Network, store| {
         let mut optimizer = theirs::sgd(0.9, 0.0, 0.0, false).build(store, 0.05).unwrap();
         let step = |step| {

@@ -1,0 +1,90 @@
+"""`torch.compile(model, backend="tch_ops")`: our fused operators where they fit, and Inductor for the rest."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import is_contiguous_for_memory_format
+from torch.fx import GraphModule
+
+from . import functional
+from ._acceleration import acceleration
+from ._patterns import Chain, chain_from, example
+
+
+def _fused(
+    conv: dict[str, Any],
+    norm: dict[str, Any] | None,
+    residual: Tensor | None,
+    activation: str,
+    memory_format: torch.memory_format,
+) -> Tensor:
+    """What a chain becomes. It is traced, so Inductor compiles the arithmetic on the parameters."""
+    # The model may view the result as it was laid out before.
+    x, weight, bias = conv["input"].contiguous(memory_format=memory_format), conv["weight"], conv["bias"]
+    window = {name: conv[name] for name in ("stride", "padding", "dilation", "groups")}
+    if norm is None:
+        return functional.conv(x, weight, bias, **window, residual=residual, activation=activation)
+
+    running_mean, running_var, eps = norm["running_mean"], norm["running_var"], norm["eps"]
+    if not norm["training"]:
+        scale = (running_var.to(torch.promote_types(running_var.dtype, torch.float32)) + eps).rsqrt()
+        scale = scale if norm["weight"] is None else scale * norm["weight"]
+        offset = (-running_mean if bias is None else bias - running_mean) * scale
+        offset = offset if norm["bias"] is None else offset + norm["bias"]
+        folded = (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype)
+        return functional.conv(x, folded, offset.to(weight.dtype), **window, residual=residual, activation=activation)
+
+    ending: dict[str, Any] = {"eps": eps, "residual": residual, "activation": activation}
+    if bias is None:
+        y, mean, var = functional.conv_batch_norm(x, weight, norm["weight"], norm["bias"], **window, **ending)
+    else:
+        y = functional.conv(x, weight, bias, **window)
+        y, mean, var = functional.batch_norm_act(y, norm["weight"], norm["bias"], **ending)
+    if running_mean is not None:
+        count, momentum = y.numel() // y.size(1), norm["momentum"]
+        running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
+        running_var.copy_(running_var * (1 - momentum) + var * count / (count - 1) * momentum)
+    return y
+
+
+def _has_own_kernels(chain: Chain) -> bool:
+    """Whether its residual and activation need no pass of their own. Other chains are better left to Inductor."""
+    if example(chain.nodes[0]).dim() == 5 or not example(chain.nodes[0]).is_cuda:
+        return False
+    if chain.norm is not None and chain.norm["training"]:
+        return chain.activation in ("none", "relu") or (chain.activation == "relu6" and chain.residual is None)
+    return chain.activation == "relu" and chain.residual is None
+
+
+def _memory_format(y: Tensor) -> torch.memory_format | None:
+    formats = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(y.dim(), [])
+    # A tensor's own `is_contiguous` may deny it where a size is symbolic.
+    fitting = (f for f in [torch.contiguous_format, *formats] if is_contiguous_for_memory_format(y, memory_format=f))
+    return next(fitting, None)
+
+
+def rewrite(module: GraphModule, everything: bool) -> None:
+    """Replaces chains of two nodes or more. A sum of two convolutions joins one chain, with the other as residual."""
+    graph = module.graph
+    for conv in list(graph.nodes):
+        chain = chain_from(conv)
+        if chain is None or len(chain.nodes) == 1 or not (everything or _has_own_kernels(chain)):
+            continue
+        last = chain.nodes[-1]
+        if (memory_format := _memory_format(example(last))) is None:
+            continue
+        norm = chain.norm and {name: value for name, value in chain.norm.items() if name != "input"}
+        with graph.inserting_before(last):
+            fused = graph.call_function(_fused, (chain.conv, norm, chain.residual, chain.activation, memory_format))
+        last.replace_all_uses_with(fused, propagate_meta=True)
+        for node in reversed(chain.nodes):
+            graph.erase_node(node)
+    module.recompile()
+
+
+def compile_graph(module: GraphModule, example_inputs: list[Any], **settings: Any) -> Any:
+    """The backend. `settings` are the `mode` and `options` of `torch.compile`, which go to Inductor."""
+    rewrite(module, acceleration() == "always")
+    inductor = torch._TorchCompileInductorWrapper(settings.get("mode"), settings.get("options"), None)  # type: ignore[no-untyped-call]
+    return inductor(module, example_inputs)

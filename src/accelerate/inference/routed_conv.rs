@@ -1,0 +1,78 @@
+//! What a rewritten model calls. A graph holds no shapes, so each call chooses between `conv` and what it replaced.
+
+use std::sync::OnceLock;
+
+use tch::Tensor;
+
+use crate::accelerate::routes::conv::is_forward_faster;
+use crate::accelerate::{Acceleration, mode};
+use crate::dispatch::{Args, Definition, Handle, Operator, Value};
+use crate::ops::conv::check::ConvCall;
+use crate::ops::conv_nd::check::ConvNdCall;
+use crate::{Activation, Result, Window};
+
+pub const NAME: &str = "tch_ops::_routed_conv";
+
+pub fn register() -> Result<()> {
+    static DEFINITION: Definition = Definition::of::<RoutedConv>().composite();
+    static REGISTERED: OnceLock<Result<bool>> = OnceLock::new();
+    REGISTERED.get_or_init(|| DEFINITION.register()).clone().map(drop)
+}
+
+/// The forms that the rule knows.
+pub fn is_one_kernel(rank: usize, has_residual: bool, activation: Activation) -> bool {
+    rank == 2 && !has_residual && matches!(activation, Activation::None | Activation::Relu)
+}
+
+/// An error means that only libtorch takes these arguments, as it does a residual that broadcasts.
+fn is_ours(args: &Args, activation: Activation) -> Result<bool> {
+    args.check_one_device(false)?;
+    let conv = ConvNdCall::of(args, false)?;
+    let (bias, residual) = (conv.bias(args)?, conv.residual(args)?);
+    if mode::get() == Acceleration::Always {
+        return Ok(true);
+    }
+    if mode::is_forced_off() || !is_one_kernel(conv.slides.len(), residual.is_some(), activation) {
+        return Ok(false);
+    }
+    let window = Window::from([conv.slides[0], conv.slides[1]]);
+    is_forward_faster(ConvCall::new(&conv.x, conv.weight, window, Some(conv.groups))?, bias.is_some())
+}
+
+/// The first `count` arguments, which `conv` and libtorch's convolutions share.
+fn leading(args: &Args, count: usize) -> Result<Vec<Value>> {
+    let names = ["x", "weight", "bias", "stride", "padding", "dilation", "groups", "residual", "activation"];
+    let copy = |name: &&str| {
+        args.value(name).map(|value| value.tensors().first().map_or_else(|| value.plain_copy(), Value::from))
+    };
+    names[..count].iter().map(copy).collect()
+}
+
+fn by_libtorch(args: &Args, activation: Activation) -> Result<Tensor> {
+    let rank = args.tensor("weight")?.dim().clamp(3, 5) - 2;
+    let y = Handle::find(&format!("aten::conv{rank}d"))?.call_for_tensor(&leading(args, 7)?)?;
+    let mut y = args.optional_tensor("residual")?.into_iter().try_fold(y, |y, residual| y.f_add(residual))?;
+    Ok(match activation {
+        Activation::None => y,
+        Activation::Relu => y.f_relu_()?,
+        Activation::Relu6 => y.f_relu6_()?,
+        Activation::Silu => y.f_silu_()?,
+        Activation::Gelu => y.f_gelu_("none")?,
+        Activation::Hardswish => y.f_hardswish_()?,
+    })
+}
+
+struct RoutedConv;
+
+impl Operator for RoutedConv {
+    const SCHEMA: &str = "tch_ops::_routed_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, \
+                          int[] dilation, int groups, Tensor? residual, str activation) -> Tensor";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let activation = args.str("activation")?.parse()?;
+        Ok(vec![match is_ours(args, activation) {
+            Ok(true) => Handle::find("tch_ops::conv")?.call_for_tensor(&leading(args, 9)?)?,
+            _ => by_libtorch(args, activation)?,
+        }])
+    }
+}

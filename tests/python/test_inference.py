@@ -1,0 +1,149 @@
+"""Rust's `InferenceModel` against the models that it was given."""
+
+import os
+
+import numpy as np
+import pytest
+import sklearn.datasets
+import torch
+import torch.nn.functional as F
+import torchvision
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from test_checkpoints import EXAMPLES, assert_fails, run
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+
+@pytest.fixture(params=["auto", "always"])
+def mode(request, monkeypatch):
+    monkeypatch.setenv("TCH_OPS_ACCELERATION", request.param)
+    return request.param
+
+
+@pytest.fixture
+def infer(device, tmp_path):
+    """Gives the outputs, and the count of each form that was rewritten."""
+
+    def infer(script, inputs, *flags):
+        model, given, results = (tmp_path / name for name in ["model.pt", "inputs", "outputs"])
+        script.save(model)
+        save_file({str(i): x for i, x in enumerate(inputs)}, given)
+        result = run(EXAMPLES / "inference_peer", model, given, results, device, *flags)
+        assert result.returncode == 0, result.stderr
+        rows = [line.split("x  ") for line in result.stdout.splitlines()[1:]]
+        return [y for _, y in sorted(load_file(results).items())], {form: int(count) for count, form in rows}
+
+    return infer
+
+
+def with_statistics(model, x):
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.momentum = 1.0
+            nn.init.uniform_(layer.bias)
+    with torch.no_grad():
+        model.train()(x)
+    return model.eval()
+
+
+RESNET = {
+    "auto": {"conv2d + relu": 9, "conv2d": 11},
+    "always": {"conv2d + relu": 9, "conv2d + residual + relu": 8, "conv2d": 3},
+}
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced", "frozen"])
+def test_a_resnet_keeps_its_logits_in_another_type_and_layout(form, mode, infer):
+    x = torch.randn(2, 3, 40, 48)
+    model = with_statistics(torchvision.models.resnet18(), torch.randn(8, 3, 40, 48))
+    script = torch.jit.trace(model, x) if form == "traced" else torch.jit.script(model)
+    script = torch.jit.freeze(script) if form == "frozen" else script.train()
+    [got], rewrites = infer(script, [x], "double", "channels-last", *["once"] * (form != "scripted"))
+    tolerance = 1e-4 if form == "frozen" else 1e-9
+    torch.testing.assert_close(got, model.eval().double()(x.double()), rtol=0, atol=tolerance)
+    assert rewrites == RESNET[mode]
+
+
+class Tricky(nn.Module):
+    """Each pattern, and near misses of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.line, self.volume = nn.Conv1d(4, 4, 3, padding=1), nn.Conv3d(4, 4, 1)
+        self.conv, self.same = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding="same")
+
+    def forward(self, x, mask):
+        fused = [
+            F.silu(self.line(x[..., 0])),
+            F.gelu(self.volume(x[:, :, None])),
+            F.hardswish(x + self.conv(x * 2)),
+            F.hardtanh(self.conv(x * 30), 0.0, 6.0, True),
+        ]
+        shared, overwritten = self.conv(x * 4), x * 5
+        before = self.conv(overwritten)
+        overwritten[:, 0] = 7
+        unfused = {
+            "tanh": F.gelu(self.conv(x * 6), approximate="tanh"),
+            "ceiling": F.hardtanh(self.conv(x * 7), 0.0, 1.0),
+            "scaled": torch.add(self.conv(x * 8), x, alpha=2),
+            "number": self.conv(x * 9) + 1,
+            "shared": shared.relu() * shared,
+            "same": self.same(x).relu(),
+            "overwritten": (before + overwritten).relu(),
+        }
+        return fused, (self.conv(x * 3) + mask).relu(), unfused
+
+
+def test_what_only_resembles_a_pattern_keeps_its_meaning(mode, infer):
+    model, inputs = Tricky(), [torch.randn(2, 4, 5, 6), torch.randint(3, (5, 1))]
+    got, rewrites = infer(torch.jit.script(model), inputs)
+    torch.testing.assert_close(got, sorted_like_files(tree_leaves(model(*inputs))), rtol=1e-4, atol=1e-4)
+    forms = ["conv1d + silu", "conv3d + gelu", "conv2d + residual + hardswish", "conv2d + relu6"]
+    expected = dict.fromkeys([*forms, "conv2d + residual + relu"], 1) | {"conv2d": 5}
+    assert rewrites == (expected if mode == "always" else {"conv2d": 8})
+
+
+def sorted_like_files(tensors):
+    return [tensor for _, tensor in sorted((str(i), tensor) for i, tensor in enumerate(tensors))]
+
+
+class ReadsAValue(nn.Module):
+    def forward(self, x):
+        return x + 1 if bool(x.sum() > 3) else x - 1
+
+
+def test_a_model_that_cannot_be_captured_runs(infer):
+    [got], rewrites = infer(torch.jit.script(ReadsAValue()), [torch.ones(4)])
+    assert got.tolist() == [2] * 4 and not rewrites
+
+
+class GivesANumber(nn.Module):
+    def forward(self, x):
+        return x, x.dim()
+
+
+def test_errors_name_their_cause(tmp_path):
+    model, picture = tmp_path / "model.pt", "examples/denoise/camera.png"
+    assert_fails(run(EXAMPLES / "classify", model, picture), f"cannot load {model}")
+    torch.save({}, model)
+    assert_fails(run(EXAMPLES / "classify", model, picture), f"cannot load {model}")
+    torch.jit.script(GivesANumber()).save(model)
+    assert_fails(run(EXAMPLES / "classify", model, picture), "must return tensors, but gave int")
+
+
+@pytest.mark.skipif("TCH_OPS_RESNET18" not in os.environ, reason="needs the weights of timm/resnet18.a1_in1k")
+@pytest.mark.parametrize("name", ["china.jpg", "flower.jpg"])
+def test_the_published_resnet18_keeps_its_top_five(name, mode, device, tmp_path):
+    model, pixels = torchvision.models.resnet18().eval(), sklearn.datasets.load_sample_image(name)[:427, 100:527]
+    model.load_state_dict(load_file(os.environ["TCH_OPS_RESNET18"]))
+    torch.jit.script(model).save(tmp_path / "model.pt")
+    Image.fromarray(pixels).save(tmp_path / "picture.png")
+    result = run(EXAMPLES / "classify", tmp_path / "model.pt", tmp_path / "picture.png", *["--cpu"] * (device == "cpu"))
+    got = [line.split("%  ") for line in result.stdout.splitlines()[-5:]]
+
+    weights = torchvision.models.ResNet18_Weights.DEFAULT
+    x = weights.transforms(resize_size=224)(torch.from_numpy(pixels.copy()).permute(2, 0, 1) / 255)
+    expected = model(x[None])[0].detach().softmax(0).topk(5)
+    assert [names.split(",")[0] for _, names in got] == [weights.meta["categories"][i] for i in expected.indices]
+    np.testing.assert_allclose([float(percent) for percent, _ in got], 100 * expected.values, atol=0.3)
