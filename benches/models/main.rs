@@ -112,7 +112,8 @@ fn train(network: &Network, library: Library) -> Result<Training> {
     };
     let batch = [x, target];
     let loss = || loss_of(&batch);
-    let mut optimiser = tch::nn::Sgd { momentum: MOMENTUM, ..Default::default() }.build(&store, LEARNING_RATE)?;
+    let mut optimiser =
+        tch::nn::Sgd { momentum: MOMENTUM, ..Default::default() }.build(&store, LEARNING_RATE)?;
     let mut step = || {
         optimiser.backward_step(&loss());
         Ok(())
@@ -135,8 +136,11 @@ fn train(network: &Network, library: Library) -> Result<Training> {
 fn print_fused(networks: &[Network], results: Vec<Option<Fused>>) {
     println!("\n| With `optim` | Bare graph ms | Captured step ms | Ratio | Optimiser ms | Of the step |");
     println!("|---|{}", "--:|".repeat(5));
-    for (network, Fused { bare_graph, captured_step, optimiser }) in networks.iter().zip(results.into_iter().flatten()) {
-        let [bare_graph, step, optimiser] = [bare_graph, captured_step, optimiser].map(|seconds| seconds * 1e3);
+    for (network, Fused { bare_graph, captured_step, optimiser }) in
+        networks.iter().zip(results.into_iter().flatten())
+    {
+        let [bare_graph, step, optimiser] =
+            [bare_graph, captured_step, optimiser].map(|seconds| seconds * 1e3);
         let (name, ratio, share) = (network.name, step / bare_graph, 100.0 * optimiser / step);
         println!("| {name} | {bare_graph:.2} | {step:.2} | {ratio:.3}x | {optimiser:.3} | {share:.1}% |");
     }

@@ -17,7 +17,7 @@ pub struct Network {
     pub build: fn(Library, Path) -> Layer,
 }
 
-pub fn all() -> [Network; 6] {
+pub fn all() -> [Network; 7] {
     let network =
         |name, input, kind, is_channels_last, build| Network { name, input, kind, is_channels_last, build };
     [
@@ -25,6 +25,7 @@ pub fn all() -> [Network; 6] {
         network("SPANet", [16, 3, 256, 256], Float, false, spanet),
         network("Four RepLKNet blocks", [64, 384, 32, 32], BFloat16, false, replknet_blocks),
         network("ShiftResNet-56", [512, 3, 32, 32], Float, false, shift_resnet),
+        network("ResNet-50", [128, 3, 224, 224], BFloat16, true, resnet50),
         network("MobileNetV2", [128, 3, 224, 224], BFloat16, true, mobilenet),
         network("ConvNeXt-T", [128, 3, 224, 224], BFloat16, true, convnext),
     ]
@@ -126,6 +127,30 @@ fn shift_resnet(library: Library, path: Path) -> Layer {
     };
     let stem = library.conv_norm(&path / "stem", Conv::new(3, 16, 3, 1), true);
     chain([stem, chain((0..27).map(block)), classifier(&path / "classifier", 64, 10)])
+}
+
+/// He et al., 2016, with the stride in the 3x3 convolutions.
+fn resnet50(library: Library, path: Path) -> Layer {
+    let stem = library.conv_norm(&path / "stem", Conv::new(3, 64, 7, 2), true);
+    let (mut layers, mut channels) = (vec![stem.add_fn(|x| x.max_pool2d(3, 2, 1, 1, false))], 64);
+    for (stage, depth) in [3, 4, 6, 3].into_iter().enumerate() {
+        for number in 0..depth {
+            let (path, inner, filters) = (&path / layers.len(), 64 << stage, 256 << stage);
+            let stride = if number == 0 && stage > 0 { 2 } else { 1 };
+            let body = chain([
+                library.conv_norm(&path / "reduce", Conv::new(channels, inner, 1, 1), true),
+                library.conv_norm(&path / "spatial", Conv::new(inner, inner, 3, stride), true),
+                library.conv(&path / "expand", Conv::new(inner, filters, 1, 1)),
+            ]);
+            let shortcut = match number {
+                0 => library.conv_norm(&path / "shortcut", Conv::new(channels, filters, 1, stride), false),
+                _ => identity(),
+            };
+            layers.push(library.normalised(&path / "norm", filters, body, Some(shortcut), true));
+            channels = filters;
+        }
+    }
+    chain([chain(layers), classifier(&path / "classifier", channels, 1000)])
 }
 
 /// Sandler et al., 2018.

@@ -3,6 +3,7 @@
 
 mod cases;
 mod products;
+mod random_shapes;
 #[allow(dead_code, reason = "some built-ins are quicker than the reference")]
 #[path = "../../tests/suite/reference.rs"]
 mod reference;

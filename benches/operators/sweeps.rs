@@ -1,9 +1,10 @@
-//! The layers of well-known networks, each distinct one once.
+//! The layers of well-known networks, each distinct one once, and random ones.
 
 use tch::Kind::{BFloat16 as BF16, Float as F32};
 
 use crate::cases::{Case, Layout, depthwise};
 use crate::products::{Convolution, conv2d};
+use crate::random_shapes;
 
 /// Channels, the input's side, the kernel's side and the stride.
 type DepthwiseLayer = [i64; 4];
@@ -67,5 +68,6 @@ pub fn all() -> Vec<(String, Vec<Case>)> {
             bottlenecks(groups, width).into_iter().map(|layer| conv2d(layer, BF16, Layout::Nhwc)).collect();
         sweeps.push((format!("convolution sweep, {name}, batch 128, bf16 nhwc"), cases));
     }
+    sweeps.push(("random depthwise geometries".into(), random_shapes::depthwise(200)));
     sweeps
 }

@@ -1,0 +1,82 @@
+//! Seeded random layers, which nothing was tuned for.
+
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+use tch::Kind::{BFloat16 as BF16, Float as F32};
+
+use crate::cases::{Case, Layout, name, product, randn};
+use crate::reference::Geometry;
+
+fn pick<T: Copy>(random: &mut StdRng, values: &[T]) -> T {
+    *values.choose(random).expect("there are values")
+}
+
+/// Of any rank, kernel up to 51, stride, dilation, multiplier, layout and type, and transposed or not.
+fn depthwise_layer(random: &mut StdRng) -> Case {
+    let rank = pick(random, &[1, 2, 2, 2, 3]);
+    let kernels =
+        [&[3, 5, 9, 15, 31, 51][..], &[1, 2, 3, 3, 4, 5, 7, 9, 13, 31, 51], &[1, 2, 3, 3, 5, 7]][rank - 1];
+    let (side, is_square) = (pick(random, kernels), random.gen_bool(0.7));
+    let kernel: Vec<i64> = (0..rank).map(|_| if is_square { side } else { pick(random, kernels) }).collect();
+    let (stride, dilation) =
+        pick(random, &[(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (1, 6), (2, 2)]);
+    let (multiplier, is_transposed) = (pick(random, &[1, 1, 1, 2, 3]), random.gen_bool(0.2));
+    let (kind, layout) = (pick(random, &[F32, BF16]), pick(random, &[Layout::Nchw, Layout::Nhwc]));
+
+    let sides: Vec<i64> =
+        (0..rank).map(|_| random.gen_range([100..=4000, 7..=112, 6..=40][rank - 1].clone())).collect();
+    let channels = random.gen_range(2..=48) * pick(random, &[1, 8, 8]);
+    // About as many values as a layer of a network has, whatever its other sizes.
+    let batch =
+        (pick(random, &[1 << 18, 1 << 23]) / (channels * sides.iter().product::<i64>())).clamp(1, 256);
+    let shape = [&[batch, channels], &sides[..]].concat();
+    let counts = if is_transposed { [channels, multiplier] } else { [channels * multiplier, 1] };
+    let weight = [&counts[..], &kernel[..]].concat();
+
+    let form = if is_transposed { "conv_transpose" } else { "conv" };
+    let note = format!("k{kernel:?} s{stride} d{dilation} m{multiplier} {}", layout.name());
+    let (name, taps) = (name(form, &shape, &note, kind), product(&kernel));
+    let windows = product(&shape) * multiplier as f64
+        / if is_transposed { 1.0 } else { (stride as f64).powi(rank as i32) };
+    let geometry = Geometry {
+        padding: kernel.iter().map(|side| dilation * (side - 1) / 2).collect(),
+        kernel,
+        stride: vec![stride; rank],
+        dilation: vec![dilation; rank],
+        output_padding: vec![0; rank],
+        groups: channels,
+    };
+    let (plain, transposed) = (geometry.options(), geometry.transposed_options());
+    let case = Case::new(
+        name,
+        move |device| {
+            [randn(&shape, 1.0, kind, device), randn(&weight, taps.powf(-0.5), kind, device)]
+                .map(|t| layout.of(t))
+                .into()
+        },
+        move |t| match is_transposed {
+            true => tch_ops::conv_transpose(&t[0], &t[1], None, &transposed),
+            false => tch_ops::conv(&t[0], &t[1], None, None, &plain),
+        },
+        move |t| {
+            let Geometry { stride, padding, dilation, output_padding, groups, .. } = &geometry;
+            t[0].convolution(
+                &t[1],
+                t.get(2),
+                stride,
+                padding,
+                dilation,
+                is_transposed,
+                output_padding,
+                *groups,
+            )
+        },
+    );
+    Case { flops: 2.0 * windows * taps, ..case }
+}
+
+pub fn depthwise(count: usize) -> Vec<Case> {
+    let mut random = StdRng::seed_from_u64(0);
+    (0..count).map(|_| depthwise_layer(&mut random)).collect()
+}
