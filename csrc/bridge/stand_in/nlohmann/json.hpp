@@ -1,5 +1,5 @@
-// libtorch's functorch headers include this library, which libtorch does not ship. Only inline functions that the
-// bridge never calls use it, so declarations are enough.
+// libtorch's functorch headers include this library, which libtorch does not ship. Only inline functions that
+// the bridge never calls use it, so declarations are enough.
 #pragma once
 
 #include <string>
