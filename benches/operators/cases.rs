@@ -19,6 +19,8 @@ pub struct Case {
     /// Whether the backward pass must read the inputs.
     pub rereads: bool,
     pub allows_tf32: bool,
+    /// The same case at sizes that are multiples of 16, which a sweep compares it with.
+    pub rounded: Option<Box<Case>>,
 }
 
 impl Case {
@@ -36,6 +38,7 @@ impl Case {
             flops: 0.0,
             rereads: true,
             allows_tf32: false,
+            rounded: None,
         }
     }
 }
@@ -60,15 +63,23 @@ fn msd_weight(outputs: i64, channels: i64, rank: usize, kind: Kind, device: Devi
     randn(shape, product(&shape[1..]).powf(-0.5), kind, device)
 }
 
-fn msd_block(shape: Shape, depth: i64, width: i64, kind: Kind) -> Case {
+/// Its dilations cycle from 1 to `reach`.
+pub fn msd_block<const RANK: usize>(
+    shape: [i64; RANK],
+    depth: i64,
+    width: i64,
+    reach: i64,
+    kind: Kind,
+) -> Case {
     let channels = move |layer: i64| shape[1] + layer * width;
-    let dilations = move || (1..=10).cycle().take(depth as usize).collect::<Vec<_>>();
+    let dilations = move || (1..=reach).cycle().take(depth as usize).collect::<Vec<_>>();
+    let note = if reach == 10 { String::new() } else { format!(" d{reach}") };
     let case = Case::new(
-        name("msd_block", shape, &format!("depth{depth} width{width}"), kind),
+        name("msd_block", &shape, &format!("depth{depth} width{width}{note}"), kind),
         move |device| {
             let weights =
                 (0..depth).map(|layer| msd_weight(width, channels(layer), shape.len(), kind, device));
-            [randn(shape, 1.0, kind, device), randn(&[depth * width], 0.1, kind, device)]
+            [randn(&shape, 1.0, kind, device), randn(&[depth * width], 0.1, kind, device)]
                 .into_iter()
                 .chain(weights)
                 .collect()
@@ -96,12 +107,12 @@ fn msd_conv(shape: Shape, dilation: i64, kind: Kind) -> Case {
     Case { flops: 18.0 * product(shape), ..case }
 }
 
-fn irnn(shape: Shape, kind: Kind) -> Case {
+pub fn irnn(shape: [i64; 4], kind: Kind) -> Case {
     let parameter = move |device| randn(&[4, shape[1]], 1.0, kind, device);
     Case::new(
-        name("irnn", shape, "", kind),
+        name("irnn", &shape, "", kind),
         move |device| {
-            vec![randn(shape, 1.0, kind, device), parameter(device).tanh() * 0.8, parameter(device)]
+            vec![randn(&shape, 1.0, kind, device), parameter(device).tanh() * 0.8, parameter(device)]
         },
         |t| tch_ops::irnn(&t[0], &t[1], &t[2]),
         |t| reference::irnn(&t[0], &t[1], &t[2]),
@@ -304,23 +315,23 @@ fn primitives() -> Vec<Case> {
 pub fn for_device(device: Device) -> Vec<Case> {
     if !device.is_cuda() {
         return vec![
-            msd_block(&[1, 1, 256, 256], 30, 1, F32),
+            msd_block([1, 1, 256, 256], 30, 1, 10, F32),
             msd_conv(&[1, 32, 256, 256], 5, F32),
-            irnn(&[4, 32, 128, 128], F32),
+            irnn([4, 32, 128, 128], F32),
             ncrelu(&[8, 64, 56, 56], F32),
             batch_norm(&[8, 64, 56, 56], F32, Nchw, true),
         ];
     }
     let layers = [
-        msd_block(&[4, 1, 512, 512], 100, 1, F32),
-        msd_block(&[4, 1, 512, 512], 100, 1, BF16),
-        msd_block(&[16, 1, 128, 128], 30, 1, F32),
-        msd_block(&[4, 5, 256, 256], 50, 2, F32),
-        msd_block(&[1, 1, 96, 96, 96], 30, 1, F32),
+        msd_block([4, 1, 512, 512], 100, 1, 10, F32),
+        msd_block([4, 1, 512, 512], 100, 1, 10, BF16),
+        msd_block([16, 1, 128, 128], 30, 1, 10, F32),
+        msd_block([4, 5, 256, 256], 50, 2, 10, F32),
+        msd_block([1, 1, 96, 96, 96], 30, 1, 10, F32),
         msd_conv(&[8, 32, 512, 512], 5, F32),
-        irnn(&[16, 32, 256, 256], F32),
-        irnn(&[16, 32, 256, 256], BF16),
-        irnn(&[4, 512, 13, 13], F32),
+        irnn([16, 32, 256, 256], F32),
+        irnn([16, 32, 256, 256], BF16),
+        irnn([4, 512, 13, 13], F32),
         ncrelu(&[64, 128, 112, 112], F32),
         im2col(&[32, 64, 56, 56], 3, 1, F32),
         im2col(&[64, 3, 224, 224], 7, 2, BF16),

@@ -37,14 +37,14 @@ struct Options {
     bench: bool,
 }
 
-/// Prints the case's rows, and returns how many times faster it trains.
+/// Prints the case's rows, and returns the seconds that tch and we take to train it.
 fn run(
     case: &Case,
     device: Device,
     ceilings: &Ceilings,
     with_forward: bool,
     options: &Options,
-) -> Result<f64> {
+) -> Result<[f64; 2]> {
     tch::manual_seed(0);
     let _tf32 = case.allows_tf32.then(|| Tf32::ON.enter()).transpose()?;
     let inputs = (case.inputs)(device);
@@ -66,7 +66,8 @@ fn run(
     type Step<'a> = &'a dyn Fn(&Contender) -> tch_ops::Result<Vec<Tensor>>;
     let modes: [(_, Step, _, _); 2] =
         [("forward", &forward, read + written, 1.0), ("train", &train, train_bytes, 3.0)];
-    let (inspector, mut ratio) = (options.force.iter().fold(Inspector::new(), Inspector::force), f64::NAN);
+    let (inspector, mut seconds) =
+        (options.force.iter().fold(Inspector::new(), Inspector::force), [f64::NAN; 2]);
     for (mode, step, moved, passes) in modes.into_iter().skip(usize::from(!with_forward)) {
         let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
             measure(device, || step(&case.builtin))?;
@@ -87,7 +88,7 @@ fn run(
         if options.explain {
             eprint!("{}", inspector.run(|| step(&case.ours))?.1);
         }
-        ratio = theirs / ours;
+        seconds = [theirs, ours];
         let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind(), case.allows_tf32);
         let megabytes =
             |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
@@ -96,14 +97,30 @@ fn run(
             case.name,
             theirs * 1e6,
             ours * 1e6,
-            ratio,
+            theirs / ours,
             100.0 * floor / ours,
             megabytes(their_peak),
             megabytes(our_peak),
             relative_error(&results, &expected),
         );
     }
-    Ok(ratio)
+    Ok(seconds)
+}
+
+/// Its row of the summary.
+fn run_sweep(name: &str, cases: &[Case], run: impl Fn(&Case) -> Result<[f64; 2]>) -> Result<String> {
+    let (mut against_tch, mut against_rounded) = (vec![], vec![]);
+    for case in cases {
+        let [theirs, ours] = run(case)?;
+        against_tch.push(theirs / ours);
+        if let Some(rounded) = &case.rounded {
+            against_rounded.push(run(rounded)?[1] / ours);
+        }
+    }
+    let mean = (against_tch.iter().map(|ratio| ratio.ln()).sum::<f64>() / cases.len() as f64).exp();
+    let [worst, worst_rounded] = [against_tch, against_rounded]
+        .map(|ratios| ratios.into_iter().reduce(f64::min).map_or("-".into(), |ratio| format!("{ratio:.2}x")));
+    Ok(format!("| {name} | {} | {mean:.2}x | {worst} | {worst_rounded} |\n", cases.len()))
 }
 
 /// The host's cost of one call, which is all that matters for a tiny tensor.
@@ -142,19 +159,15 @@ fn main() -> Result<()> {
     println!("| Case | Mode | tch µs | Ours µs | Ratio | Of floor | tch MB | Ours MB | Error |");
     println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
     cases.iter().try_for_each(|case| run(case, device, &ceilings, true, &options).map(drop))?;
-    let mut summary =
-        String::from("\n| Sweep | Layers | Training, geometric mean | Worst layer |\n|---|--:|--:|--:|\n");
-    for (name, cases) in &sweeps {
-        let ratios = cases
-            .iter()
-            .map(|case| run(case, device, &ceilings, false, &options))
-            .collect::<Result<Vec<_>>>()?;
-        let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
-        let worst = ratios.iter().copied().fold(f64::INFINITY, f64::min);
-        summary += &format!("| {name} | {} | {mean:.2}x | {worst:.2}x |\n", ratios.len());
-    }
-    if !sweeps.is_empty() {
-        print!("{summary}");
+    let summary = sweeps
+        .iter()
+        .map(|(name, cases)| run_sweep(name, cases, |case| run(case, device, &ceilings, false, &options)))
+        .collect::<Result<String>>()?;
+    if !summary.is_empty() {
+        println!(
+            "\n| Sweep | Layers | Training, geometric mean | Worst layer | Worst against rounded sizes |"
+        );
+        print!("|---|--:|--:|--:|--:|\n{summary}");
     }
     if chosen("tiny calls") {
         tiny_calls(device);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use tch::Kind::{BFloat16 as BF16, Float as F32};
 use tch::{Kind, Tensor};
-use tch_ops::{Conv2dOptions, Window};
+use tch_ops::{Conv2dOptions, ShiftOptions, Window};
 
 use crate::cases::Layout::{self, Nchw, Nhwc};
 use crate::cases::{Case, name, product, randn};
@@ -59,7 +59,7 @@ pub fn conv2d(layer: Convolution, kind: Kind, layout: Layout) -> Case {
 }
 
 /// The built-in way shifts by a depthwise convolution whose filters each hold a single 1.
-fn shift_conv2d(shape: [i64; 4], filters: i64, kind: Kind, layout: Layout) -> Case {
+pub fn shift_conv2d(shape: [i64; 4], filters: i64, stride: i64, kind: Kind, layout: Layout) -> Case {
     let channels = shape[1];
     let made = Rc::new(OnceCell::new());
     let constants = move |x: &Tensor| {
@@ -70,22 +70,23 @@ fn shift_conv2d(shape: [i64; 4], filters: i64, kind: Kind, layout: Layout) -> Ca
         };
         made.get_or_init(make).each_ref().map(Tensor::shallow_clone)
     };
-    let shared = constants.clone();
+    let (shared, options) = (constants.clone(), ShiftOptions { stride: [stride; 2], ..Default::default() });
+    let note = if stride == 1 { String::new() } else { format!("s{stride}") };
     let case = Case::new(
-        name("shift_conv2d", &shape, &format!("out{filters} {}", layout.name()), kind),
+        name("shift_conv2d", &shape, &format!("out{filters} {note} {}", layout.name()), kind),
         move |device| {
             vec![
                 layout.of(randn(&shape, 1.0, kind, device)),
                 randn(&[filters, channels], (channels as f64).powf(-0.5), kind, device),
             ]
         },
-        move |t| tch_ops::shift_conv2d(&t[0], &t[1], None, &constants(&t[0])[0], Default::default()),
+        move |t| tch_ops::shift_conv2d(&t[0], &t[1], None, &constants(&t[0])[0], options),
         move |t| {
-            let shifted = t[0].conv2d(&shared(&t[0])[1], None::<Tensor>, 1, 1, 1, channels);
+            let shifted = t[0].conv2d(&shared(&t[0])[1], None::<Tensor>, stride, 1, 1, channels);
             shifted.conv2d(&t[1].view([filters, channels, 1, 1]), None::<Tensor>, 1, 0, 1, 1)
         },
     );
-    Case { flops: 2.0 * product(&shape) * filters as f64, allows_tf32: true, ..case }
+    Case { flops: 2.0 * product(&shape) * filters as f64 / product(&[stride; 2]), allows_tf32: true, ..case }
 }
 
 fn matmul(a: &'static [i64], b: &'static [i64], kind: Kind, allows_tf32: bool) -> Case {
@@ -122,9 +123,9 @@ pub fn all() -> Vec<Case> {
         conv2d(Convolution { groups: 32, ..layer([128, 256, 28, 28], 256, 3) }, F32, Nchw),
         conv2d(Convolution { dilation: 2, is_fused: true, ..layer([16, 32, 256, 256], 32, 3) }, F32, Nchw),
         conv2d(layer([128, 128, 28, 28], 128, 3), F32, Nchw),
-        shift_conv2d([512, 144, 32, 32], 16, F32, Nchw),
-        shift_conv2d([256, 256, 16, 16], 256, BF16, Nchw),
-        shift_conv2d([128, 256, 56, 56], 256, BF16, Nhwc),
+        shift_conv2d([512, 144, 32, 32], 16, 1, F32, Nchw),
+        shift_conv2d([256, 256, 16, 16], 256, 1, BF16, Nchw),
+        shift_conv2d([128, 256, 56, 56], 256, 1, BF16, Nhwc),
         matmul(&[4096, 4096], &[4096, 4096], BF16, false),
         matmul(&[4096, 4096], &[4096, 4096], F32, true),
         matmul(&[4096, 4096], &[4096, 4096], F32, false),

@@ -5,7 +5,8 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use tch::Kind::{BFloat16 as BF16, Float as F32};
 
-use crate::cases::{Case, Layout, name, product, randn};
+use crate::cases::{Case, Layout, irnn, msd_block, name, product, randn};
+use crate::products::shift_conv2d;
 use crate::reference::Geometry;
 
 fn pick<T: Copy>(random: &mut StdRng, values: &[T]) -> T {
@@ -13,7 +14,7 @@ fn pick<T: Copy>(random: &mut StdRng, values: &[T]) -> T {
 }
 
 /// Of any rank, kernel up to 51, stride, dilation, multiplier, layout and type, and transposed or not.
-fn depthwise_layer(random: &mut StdRng) -> Case {
+pub fn depthwise_layer(random: &mut StdRng) -> Case {
     let rank = pick(random, &[1, 2, 2, 2, 3]);
     let kernels =
         [&[3, 5, 9, 15, 31, 51][..], &[1, 2, 3, 3, 4, 5, 7, 9, 13, 31, 51], &[1, 2, 3, 3, 5, 7]][rank - 1];
@@ -76,7 +77,43 @@ fn depthwise_layer(random: &mut StdRng) -> Case {
     Case { flops: 2.0 * windows * taps, ..case }
 }
 
-pub fn depthwise(count: usize) -> Vec<Case> {
+fn round_up(size: i64) -> i64 {
+    (size + 15) / 16 * 16
+}
+
+pub fn msd_network(random: &mut StdRng) -> Case {
+    let [batch, channels] = [&[1, 2, 4][..], &[1, 1, 3, 5]].map(|values| pick(random, values));
+    let [height, width] = [0; 2].map(|_| random.gen_range(90..=520));
+    let [depth, features, reach] =
+        [&[30, 50][..], &[1, 1, 2, 4], &[5, 10, 10, 16, 32]].map(|values| pick(random, values));
+    let kind = pick(random, &[F32, BF16]);
+    let rounded = msd_block([batch, channels, round_up(height), round_up(width)], depth, features, 10, kind);
+    Case {
+        rounded: Some(rounded.into()),
+        ..msd_block([batch, channels, height, width], depth, features, reach, kind)
+    }
+}
+
+pub fn irnn_layer(random: &mut StdRng) -> Case {
+    let [batch, channels] = [&[1, 4, 16][..], &[16, 32, 64]].map(|values| pick(random, values));
+    let ([height, width], kind) = ([0; 2].map(|_| random.gen_range(30..=400)), pick(random, &[F32, BF16]));
+    let rounded = irnn([batch, channels, round_up(height), round_up(width)], kind);
+    Case { rounded: Some(rounded.into()), ..irnn([batch, channels, height, width], kind) }
+}
+
+pub fn shift_layer(random: &mut StdRng) -> Case {
+    let [batch, side, stride] =
+        [&[32, 128][..], &[7, 14, 19, 28, 32, 38, 56], &[1, 1, 2]].map(|values| pick(random, values));
+    let [channels, filters] = [0; 2].map(|_| 4 * random.gen_range(4..=96));
+    let (kind, layout) = (pick(random, &[F32, BF16]), pick(random, &[Layout::Nchw, Layout::Nhwc]));
+    let case = |[channels, side, filters]: [i64; 3]| {
+        shift_conv2d([batch, channels, side, side], filters, stride, kind, layout)
+    };
+    let sizes = [channels, side, filters];
+    Case { rounded: Some(case(sizes.map(round_up)).into()), ..case(sizes) }
+}
+
+pub fn sweep(count: usize, draw: fn(&mut StdRng) -> Case) -> Vec<Case> {
     let mut random = StdRng::seed_from_u64(0);
-    (0..count).map(|_| depthwise_layer(&mut random)).collect()
+    (0..count).map(|_| draw(&mut random)).collect()
 }

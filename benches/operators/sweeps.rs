@@ -4,7 +4,7 @@ use tch::Kind::{BFloat16 as BF16, Float as F32};
 
 use crate::cases::{Case, Layout, depthwise};
 use crate::products::{Convolution, conv2d};
-use crate::random_shapes;
+use crate::random_shapes::{depthwise_layer, irnn_layer, msd_network, shift_layer, sweep};
 
 /// Channels, the input's side, the kernel's side and the stride.
 type DepthwiseLayer = [i64; 4];
@@ -68,6 +68,11 @@ pub fn all() -> Vec<(String, Vec<Case>)> {
             bottlenecks(groups, width).into_iter().map(|layer| conv2d(layer, BF16, Layout::Nhwc)).collect();
         sweeps.push((format!("convolution sweep, {name}, batch 128, bf16 nhwc"), cases));
     }
-    sweeps.push(("random depthwise geometries".into(), random_shapes::depthwise(200)));
+    sweeps.extend([
+        ("random depthwise".into(), sweep(200, depthwise_layer)),
+        ("random MSD".into(), sweep(30, msd_network)),
+        ("random IRNN".into(), sweep(30, irnn_layer)),
+        ("random shift".into(), sweep(30, shift_layer)),
+    ]);
     sweeps
 }
