@@ -89,6 +89,7 @@ FORMS = {
     "big and big-endian": (saved(WORDS, bigtiff=True, byteorder=">"), WORDS),
     "one header": (saved(WORDS, imagej=True, truncate=True, byteorder=">", metadata={"axes": "ZYX"}), WORDS),
     "one header by tifffile": (saved(WORDS, truncate=True), WORDS),
+    "ImageJ's form with no axes given": (saved(WORDS, imagej=True), WORDS),
     "signed by ImageJ": (saved((VOLUME + 32708).astype("u2"), imagej=True, metadata=SIGNED_BY_IMAGEJ), VOLUME - 60),
     "lookup table": (saved(BYTES, imagej=True, colormap=RAMP[:, ::-1], metadata={"axes": "ZYX"}), BYTES),
     "grey palette": (saved(255 - BYTES, colormap=RAMP[:, ::-1]), BYTES),

@@ -50,7 +50,10 @@ fn imagej(bytes: &[u8], text: &str) -> Description {
     let number = |key: &str| fields.get(key).and_then(|value| value.parse::<f64>().ok());
     let count = |key| number(key).map_or(1, |count| (count as usize).max(1));
     let mut axes = Axes(vec![('T', count("frames")), ('Z', count("slices")), ('C', count("channels"))]);
-    if fields.contains_key("images") && axes.pages() != count("images") {
+    // Given a volume and no axes, tifffile calls its slices channels. So few that they may be channels stay that.
+    let is_by_tifffile = fields.get("ImageJ") == Some(&"1.11a") && fields.get("mode") == Some(&"grayscale");
+    let is_unnamed_volume = is_by_tifffile && axes.slices() == 1 && count("channels") > 4;
+    if fields.contains_key("images") && (is_unnamed_volume || axes.pages() != count("images")) {
         axes = Axes(vec![('Z', count("images"))]);
     }
     let is_offset = [number("cf"), number("c0"), number("c1")] == [Some(0.0), Some(-32768.0), Some(1.0)];
