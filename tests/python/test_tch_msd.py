@@ -30,6 +30,7 @@ def clean(tmp_path, monkeypatch):
 def run(*arguments, fails=None):
     done = subprocess.run([TCH_MSD, *arguments], capture_output=True, text=True)
     assert done.returncode == (0 if fails is None else 1) and (fails or "") in done.stderr, done.stderr
+    assert "Warning:" not in done.stderr
     return done.stdout
 
 

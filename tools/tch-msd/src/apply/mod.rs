@@ -200,8 +200,9 @@ pub fn apply(options: &Options, labels: Labels) -> Result<()> {
     let (input, channels, pins) = (&input, network.channels, device.is_cuda() && !network.is_3d());
     thread::scope(|scope| {
         scope.spawn(move || {
-            // Only pinned memory is copied while the host goes on.
-            let pinned = |slice: Tensor| if pins { Ok(slice.f_pin_memory(device)?) } else { Ok(slice) };
+            // Only pinned memory is copied while the host goes on. The public `pin_memory` would warn of its device each time.
+            let pinned =
+                |slice: Tensor| if pins { Ok(slice.f_internal_pin_memory(device)?) } else { Ok(slice) };
             (0..input.slices()).try_for_each(|slice| {
                 to_computer.send(input.read(slice, channels, scales).and_then(pinned)).ok()
             })
