@@ -6,7 +6,7 @@ use std::ptr;
 
 use tch::Device;
 
-use super::Stream;
+use super::{ExclusiveStream, Stream};
 use crate::sys::ffi;
 use crate::{Error, Result};
 
@@ -33,6 +33,7 @@ thread_local!(static IS_CAPTURING: Cell<bool> = const { Cell::new(false) });
 pub struct Graph {
     raw: ffi::Handle,
     device: Device,
+    _own_stream: Option<ExclusiveStream>,
 }
 
 // SAFETY: a finished graph belongs to no thread, and every use needs `&mut self`.
@@ -45,18 +46,28 @@ impl Graph {
     /// GPU, as reading a value does; whatever the host computes is frozen into the graph. After an error or a
     /// panic the device works as before. One capture can run at a time.
     ///
-    /// It records on the current stream, or on a pooled one if that is the default stream, which CUDA cannot
-    /// capture.
+    /// It records on the current stream, or on one of its own if that is the default stream, which CUDA cannot
+    /// capture. Graphs of one stream share cuBLAS's workspace: replay them in turn, and drop them together.
     pub fn capture<T>(device: Device, work: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
+        let is_default = Stream::current(device)?.raw()?.is_null();
+        Self::capture_on(is_default.then(|| ExclusiveStream::take(device)).transpose()?, device, work)
+    }
+
+    /// On the current stream, unless it is given one.
+    pub(crate) fn capture_on<T>(
+        own_stream: Option<ExclusiveStream>,
+        device: Device,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<(Self, T)> {
         let current = Stream::current(device)?;
-        let stream = if current.raw()?.is_null() { Stream::pooled(device)? } else { current };
+        let stream = own_stream.as_ref().map_or(current, ExclusiveStream::get);
         // Starting a capture resets the random generator's offset on that stream.
         stream.wait_stream(current)?;
         let guard = stream.enter()?;
         let mut raw = ptr::null_mut();
         // SAFETY: CUDA has been started; the capture is ended below on the same stream, whatever `work` does.
         unsafe { ffi::tch_ops_graph_begin(&mut raw) }.check()?;
-        let graph = Self { raw, device };
+        let graph = Self { raw, device, _own_stream: own_stream };
         IS_CAPTURING.set(true);
         let result = catch_unwind(AssertUnwindSafe(work));
         IS_CAPTURING.set(false);

@@ -4,6 +4,7 @@
 
 mod device;
 mod event;
+mod exclusive_stream;
 mod graph;
 mod kernel;
 mod launcher;
@@ -16,6 +17,7 @@ mod tf32;
 
 pub(crate) use device::{DeviceGuard, prepare};
 pub use event::Event;
+pub(crate) use exclusive_stream::ExclusiveStream;
 pub use graph::Graph;
 pub use kernel::{Grid, Kernel, KernelArg};
 #[doc(hidden)]

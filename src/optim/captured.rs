@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::Optimizer;
 use crate::Result;
-use crate::cuda::{Graph, Stream, empty_cache};
+use crate::cuda::{ExclusiveStream, Graph, Stream, empty_cache};
 use crate::error::require;
 
 /// Ordinary steps in a row on one shape before its capture. In them, libraries set themselves up and pick algorithms.
@@ -37,7 +37,7 @@ pub struct CapturedStep<F> {
     optimizer: Optimizer,
     loss_of: F,
     /// Autograd remembers on which stream a variable was used, so warm-up and capture share this one.
-    stream: Option<Stream>,
+    stream: Option<ExclusiveStream>,
     /// The optimiser's revision that the graphs hold.
     revision: u64,
     last: Signature,
@@ -83,8 +83,8 @@ impl<F: FnMut(&[Tensor]) -> Result<Tensor>> CapturedStep<F> {
     /// Does `work` on the step's own stream, between what the current one was and will be given.
     fn on_own_stream<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let current = Stream::current(self.optimizer.device)?;
-        let own = self.stream.map_or_else(|| Stream::pooled(self.optimizer.device), Ok)?;
-        self.stream = Some(own);
+        let own = self.stream.take().map_or_else(|| ExclusiveStream::take(self.optimizer.device), Ok)?;
+        let own = self.stream.insert(own).get();
         own.wait_stream(current)?;
         let result = own.enter().and_then(|_guard| work(self));
         current.wait_stream(own).and(result)

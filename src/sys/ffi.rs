@@ -169,6 +169,7 @@ cuda_functions! {
     fn tch_ops_device_restore(device: i32);
     fn tch_ops_stream_current(device: i32, stream: &mut StreamId);
     fn tch_ops_stream_pooled(device: i32, high_priority: bool, stream: &mut StreamId);
+    fn tch_ops_stream_create(device: i32, stream: &mut StreamId);
     fn tch_ops_stream_make_current(stream: StreamId);
     fn tch_ops_stream_handle(stream: StreamId, handle: &mut Handle);
     fn tch_ops_stream_synchronize(stream: StreamId);

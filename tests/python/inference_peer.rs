@@ -1,17 +1,18 @@
 //! `inference_peer MODEL INPUTS OUTPUTS [cuda] [double] [channels-last] [once]` serves `test_inference.py`.
 //!
 //! It writes the results of an `InferenceModel`'s first call. Before that, unless `once`, four threads call the model six
-//! times each, on the inputs and on their halves in turn.
+//! times each, on the inputs and on their halves in turn. On a GPU they share one pooled stream.
 
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
+use tch_ops::cuda::{Stream, Tf32};
 use tch_ops::{InferenceModel, InferenceOptions};
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let has = |word: &str| arguments[3..].iter().any(|argument| argument == word);
     if has("cuda") {
-        tch_ops::cuda::Tf32::OFF.set()?;
+        Tf32::OFF.set()?;
     }
     let options = InferenceOptions::new(if has("cuda") { Device::Cuda(0) } else { Device::Cpu });
     let options = if has("double") { options.kind(Kind::Double) } else { options };
@@ -26,7 +27,9 @@ fn main() -> Result<()> {
         Ok(model.forward(&inputs.into_iter().map(scaled).collect::<Vec<_>>())?)
     };
     let outputs = call(1)?;
+    let shared = has("cuda").then(|| Stream::pooled(Device::Cuda(0))).transpose()?;
     let repeat = || -> Result<()> {
+        let _on_shared = shared.map(Stream::enter).transpose()?;
         let results = (0..6).map(|number| call(1 + number % 2)).collect::<Result<Vec<_>>>()?;
         let agree =
             |a: &[Tensor], b: &[Tensor]| a.iter().zip(b).all(|(a, b)| a.allclose(b, 1e-4, 1e-5, false));
@@ -34,6 +37,9 @@ fn main() -> Result<()> {
         ensure!(!agree(&results[4], &results[5]), "other inputs gave the same results");
         Ok(())
     };
+    if let Some(shared) = shared {
+        shared.wait_stream(Stream::current(shared.device())?)?;
+    }
     if !has("once") {
         std::thread::scope(|scope| {
             [0; 4]

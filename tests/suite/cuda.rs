@@ -1,5 +1,6 @@
 //! Streams, events, graphs, memory and switches.
 
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rstest::rstest;
@@ -144,6 +145,26 @@ fn a_graph_reuses_its_temporaries_and_frees_its_memory() {
     drop((graph, x, y));
     empty_cache().unwrap();
     assert!(memory_stats(CUDA).unwrap().reserved < before.reserved + 4 * size as u64);
+}
+
+#[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn a_graph_from_the_default_stream_shares_its_stream_with_nothing() -> Result<()> {
+    let _gpu = own_gpu();
+    let mut x = filled(8, 0.0);
+    let mut capture = || Graph::capture(CUDA, || Stream::current(x.f_add_scalar_(1)?.device()));
+    // More than libtorch's pool has.
+    let mut graphs = (0..40).map(|_| capture()).collect::<Result<Vec<_>>>()?;
+    let pooled = (0..32).map(|_| Stream::pooled(CUDA).unwrap());
+    let streams: HashSet<_> = graphs.iter().map(|(_, stream)| *stream).chain(pooled).collect();
+    assert_eq!(streams.len(), 40 + 32);
+
+    let (graph, freed) = graphs.remove(0);
+    drop(graph);
+    assert_eq!(capture()?.1, freed);
+    graphs.iter_mut().try_for_each(|(graph, _)| graph.replay())?;
+    assert_eq!(total(&x), 39.0 * 8.0);
+    Ok(())
 }
 
 #[test]

@@ -71,6 +71,9 @@ namespace {
 // Backward passes report from other threads. libtorch allows one capture at a time.
 std::mutex capture_mutex;
 Graph* capturing = nullptr;
+// libtorch 2.11 adds a graph to the generator's set as its capture begins, and removes it when it is freed,
+// both without a lock.
+std::mutex registry_mutex;
 
 std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
   std::lock_guard lock(capture_mutex);
@@ -106,6 +109,7 @@ void recover_from_rejected_capture(const Graph& graph) {
     at::getHostAllocator(at::kCUDA)->release_pool(graph.pool);
   }));
   free(guarded([&] {
+    std::lock_guard registry(registry_mutex);
     at::cuda::CUDAGraph harmless;
     harmless.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
     // An empty graph would print a warning. This one is never launched.
@@ -121,6 +125,7 @@ extern "C" {
 // Starts to capture the current stream.
 Error tch_ops_graph_begin(Graph** result) {
   return guarded([&] {
+    std::lock_guard registry(registry_mutex);
     auto graph = std::make_unique<Graph>();
     if (allocator::name() == "native" && allocator::isEnabled()) {
       for (const auto& segment : allocator::snapshot().segments) {
@@ -162,6 +167,7 @@ Error tch_ops_graph_replay(Graph* graph) {
 }
 
 Error tch_ops_graph_free(Graph* graph) {
+  std::lock_guard registry(registry_mutex);
   return guarded([&] { delete graph; });
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAEvent.h>
+#include <c10/cuda/CUDAGuard.h>
 
 #include "bridge/bridge.h"
 
@@ -41,6 +42,16 @@ Error tch_ops_stream_current(int32_t device, StreamId* stream) {
 
 Error tch_ops_stream_pooled(int32_t device, bool high_priority, StreamId* stream) {
   return guarded([&] { *stream = id_of(c10::cuda::getStreamFromPool(high_priority, device)); });
+}
+
+// It is never destroyed, since the allocator's blocks keep naming it.
+Error tch_ops_stream_create(int32_t device, StreamId* stream) {
+  return guarded([&] {
+    const c10::cuda::CUDAGuard on_device(device);
+    cudaStream_t handle;
+    C10_CUDA_CHECK(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking));
+    *stream = id_of(c10::cuda::getStreamFromExternal(handle, device));
+  });
 }
 
 Error tch_ops_stream_make_current(StreamId stream) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tch::{Device, Kind, Tensor};
 
 use crate::Result;
-use crate::cuda::{Event, Graph, Stream};
+use crate::cuda::{Event, ExclusiveStream, Graph, Stream};
 
 /// Ordinary calls on a shape before its capture. In them TorchScript profiles and compiles, and cuDNN picks algorithms.
 const WARM_UP: usize = 3;
@@ -35,7 +35,9 @@ impl Captured {
     ) -> Result<Self> {
         static ONE_CAPTURE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let (inputs, _turn) = (copies(inputs)?, lock(&ONE_CAPTURE_AT_A_TIME));
-        let (graph, outputs) = Graph::capture(device, || run(&inputs))?;
+        // Other threads may share the caller's stream, and replay this graph beside its work.
+        let (graph, outputs) =
+            Graph::capture_on(Some(ExclusiveStream::take(device)?), device, || run(&inputs))?;
         Ok(Self { graph, inputs, outputs, free: Event::record(Stream::current(device)?)? })
     }
 
