@@ -29,7 +29,7 @@ fn derive_abi(out: &Path) -> Result<[PathBuf; 2]> {
     Ok(paths)
 }
 
-fn bridge_compiler(native: &Native, torch: &Libtorch) -> Command {
+fn bridge_compiler(native: &Native, torch: &Libtorch, source: &Path) -> Command {
     let abi = setting("LIBTORCH_CXX11_ABI").unwrap_or_else(|| "1".into());
 
     let mut command = native.host.to_command();
@@ -46,12 +46,14 @@ fn bridge_compiler(native: &Native, torch: &Libtorch) -> Command {
     if torch.lib.join("libtorch_cuda.so").exists() {
         command.arg("-DTCH_OPS_LIBTORCH_HAS_CUDA");
     }
+    // pip's headers of NCCL, cuBLAS and the others need pip's runtime headers, and nvcc's may be older.
+    if source.ends_with("collectives.cpp") {
+        for folder in torch.pip_includes() {
+            command.arg("-isystem").arg(folder);
+        }
+    }
     for folder in native.cuda.iter().flat_map(|(toolkit, _)| &toolkit.includes) {
         command.arg("-isystem").arg(folder);
-    }
-    // pip keeps the headers of NCCL, cuBLAS and the others apart from the toolkit's.
-    for folder in torch.pip_includes() {
-        command.arg("-idirafter").arg(folder);
     }
     command
 }
@@ -86,7 +88,7 @@ fn build() -> Result<()> {
     }
     for source in sources(Path::new("csrc/bridge"), "cpp")?.into_iter().chain([bridge_check]) {
         if native.cuda.is_ok() || !source.starts_with("csrc/bridge/cuda") {
-            native.add(bridge_compiler(&native, &torch), &source);
+            native.add(bridge_compiler(&native, &torch, &source), &source);
         }
     }
     native.link("tch_ops_native")?;

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,13 @@ def test_the_jobserver_limits_the_compilers(build, tokens):
 def test_another_system_gets_one_message(build):
     output, calls = build(CARGO_CFG_TARGET_OS="macos")
     assert output.count("cargo::error") == 1 and "only Linux, not macos" in output and not calls
+
+
+def test_pips_math_headers_get_pips_runtime_headers_and_reach_no_other_file(build, tmp_path):
+    write(tmp_path / "site/nvidia/cu13/include/cublas_v2.h")
+    write(tmp_path / "cuda-12.8/include/cuda_runtime.h")
+    _, calls = build(NVCC=f"{tmp_path}/cuda-12.8/bin/nvcc")
+    (call,) = [line for line in calls.splitlines() if "cu13/include" in line]
+    folders = [word for flag, word in pairwise(call.split()) if flag == "-isystem"]
+    assert "collectives.cpp" in call
+    assert folders[-2].endswith("cu13/include") and folders[-1].endswith("cuda-12.8/include")
