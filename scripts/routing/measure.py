@@ -5,7 +5,6 @@ is the median of graph replays from an emptied L2, with cuDNN autotuned. Each pa
 """
 
 import argparse
-import itertools
 import json
 import math
 import random
@@ -180,12 +179,14 @@ def draw_steps(layer: Layer, draw: random.Random, device: str) -> Iterator[Step]
 
 
 def measurements(kinds: list[list[Layer]], seed: int, device: str, timer: Callable[[Step], float]) -> Iterator[Any]:
-    """Takes the kinds in turn, for ever."""
-    draw = random.Random(seed)
-    for layers in itertools.cycle(kinds):
-        for step in draw_steps(draw.choice(layers), draw, device):
+    """For ever. Each kind gets the same time, so those that cuDNN need not autotune get far more samples."""
+    draws, spent = [random.Random(f"{seed} {kind}") for kind in range(len(kinds))], [0.0] * len(kinds)
+    while True:
+        kind, start = spent.index(min(spent)), time.monotonic()
+        for step in draw_steps(draws[kind].choice(kinds[kind]), draws[kind], device):
             if row := compare(step, timer):
                 yield row
+        spent[kind] += time.monotonic() - start
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import torch
 
@@ -15,6 +16,7 @@ import measure  # noqa: E402
 
 def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     monkeypatch.setattr(measure, "BATCHES", [2])
+    monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=itertools.count().__next__))
     torch.ops.tch_ops._route_cpu()
     collector = measure.Collector()
     network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), torch.nn.BatchNorm2d(4)).to("meta")
