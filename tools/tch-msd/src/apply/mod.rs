@@ -1,4 +1,4 @@
-//! Streams a stack through a network: one thread reads, one computes, and one writes.
+//! Streams a stack through a network: some threads read, one computes, and one writes.
 
 mod tiles;
 
@@ -50,17 +50,19 @@ pub enum Labels {
 
 /// Slices between two threads. More would not hide more of their waits.
 const QUEUE: usize = 2;
+/// One thread decodes and converts a slice more slowly than a GPU computes it.
+const READERS_FOR_A_GPU: usize = 4;
 /// A 3D network's slices on the host, if its reach leaves a choice.
 const WINDOW_BYTES: i64 = 1 << 28;
 
 /// A slice on the host, and on a GPU the event after which it has arrived there.
 type Computed = (Tensor, Option<Event>);
 
-/// The slices that are in reach, as they come from the reader.
+/// The slices that are in reach, as they come from the readers, which take them round robin.
 struct Window {
     slices: VecDeque<Tensor>,
     first: usize,
-    reader: Receiver<Result<Tensor>>,
+    readers: Vec<Receiver<Result<Tensor>>>,
 }
 
 impl Window {
@@ -69,7 +71,8 @@ impl Window {
         self.slices.drain(..range.start - self.first);
         self.first = range.start;
         while self.slices.len() < range.len() {
-            self.slices.push_back(self.reader.recv()??);
+            let reader = &self.readers[(self.first + self.slices.len()) % self.readers.len()];
+            self.slices.push_back(reader.recv()??);
         }
         Ok(self.slices.make_contiguous())
     }
@@ -163,8 +166,8 @@ impl Computer<'_> {
         Ok(())
     }
 
-    fn run(self, reader: Receiver<Result<Tensor>>) -> Result<()> {
-        let mut window = Window { slices: VecDeque::new(), first: 0, reader };
+    fn run(self, readers: Vec<Receiver<Result<Tensor>>>) -> Result<()> {
+        let mut window = Window { slices: VecDeque::new(), first: 0, readers };
         let compute = if self.network.is_3d() { Self::volume } else { Self::slices };
         self.input.volumes.iter().try_for_each(|volume| compute(&self, volume.clone(), &mut window))
     }
@@ -195,18 +198,22 @@ pub fn apply(options: &Options, labels: Labels) -> Result<()> {
     ensure!(!would_clip, "a PNG or JPEG holds only 0 to 255; give the output a name that ends in .tif");
 
     let (budget, bar) = (Budget::new(device, options.memory)?, process::progress_bar(input.slices())?);
-    let ((to_computer, from_reader), (to_writer, from_computer)) =
-        (sync_channel(QUEUE), sync_channel::<Computed>(QUEUE));
+    let (to_writer, from_computer) = sync_channel::<Computed>(QUEUE);
     let (input, channels, pins) = (&input, network.channels, device.is_cuda() && !network.is_3d());
+    let readers = if device.is_cuda() { READERS_FOR_A_GPU } else { 1 };
+    // Only pinned memory is copied while the host goes on. The public `pin_memory` would warn of its device each time.
+    let pinned = move |slice: Tensor| if pins { Ok(slice.f_internal_pin_memory(device)?) } else { Ok(slice) };
     thread::scope(|scope| {
-        scope.spawn(move || {
-            // Only pinned memory is copied while the host goes on. The public `pin_memory` would warn of its device each time.
-            let pinned =
-                |slice: Tensor| if pins { Ok(slice.f_internal_pin_memory(device)?) } else { Ok(slice) };
-            (0..input.slices()).try_for_each(|slice| {
-                to_computer.send(input.read(slice, channels, scales).and_then(pinned)).ok()
-            })
-        });
+        let start_reader = |first| {
+            let (to_computer, from_reader) = sync_channel(QUEUE / readers);
+            scope.spawn(move || {
+                (first..input.slices()).step_by(readers).try_for_each(|slice| {
+                    to_computer.send(input.read(slice, channels, scales).and_then(pinned)).ok()
+                })
+            });
+            from_reader
+        };
+        let from_readers = (0..readers).map(start_reader).collect();
         let writer = scope.spawn(|| {
             bar.wrap_iter(from_computer.into_iter()).try_for_each(|(slice, arrived)| {
                 arrived.map_or(Ok(()), |event| event.synchronize())?;
@@ -214,7 +221,7 @@ pub fn apply(options: &Options, labels: Labels) -> Result<()> {
             })
         });
         let computed =
-            Computer { network: &network, input, device, budget, writer: to_writer }.run(from_reader);
+            Computer { network: &network, input, device, budget, writer: to_writer }.run(from_readers);
         writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(computed)
     })?;
     output.finish()?;
