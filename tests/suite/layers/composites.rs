@@ -69,13 +69,17 @@ fn a_layer_takes_the_checkpoint_of_tchs(
     assert_close("output", &layer.forward_t(&x.to(device), true), &peer.forward_t(&x, true));
 }
 
+/// Exact in f32, to which cuDNN rounds it even for f64.
+const MOMENTUM: f64 = 0.125;
+
 type Network = Box<dyn Fn(&Tensor, bool) -> Tensor>;
 
 fn fused_network(root: Path) -> Network {
     let unit = |name: &str, channels, options: ConvOptions, bias| {
         let (paths, conv) =
             ([&root / name / "conv", &root / name / "bn"], ConvConfig::new(options.padding([1])));
-        nn::conv_batch_norm(paths, channels, 8, &[3, 3], conv.bias(bias), Default::default())
+        let norm = nn::BatchNormConfig { momentum: MOMENTUM, ..Default::default() };
+        nn::conv_batch_norm(paths, channels, 8, &[3, 3], conv.bias(bias), norm)
     };
     let stem = unit("stem", 3, ConvOptions::default().activation(Activation::Hardswish), true);
     let block = unit("block", 8, ConvOptions::default().groups(8).activation(Activation::Silu), false);
@@ -96,9 +100,13 @@ fn fused_network(root: Path) -> Network {
 fn their_network(root: Path) -> Network {
     let unit = |name: &str, channels, groups, bias| {
         let config = theirs::ConvConfig { padding: 1, groups, bias, ..Default::default() };
-        theirs::seq_t()
-            .add(theirs::conv2d(&root / name / "conv", channels, 8, 3, config))
-            .add(theirs::batch_norm2d(&root / name / "bn", 8, Default::default()))
+        theirs::seq_t().add(theirs::conv2d(&root / name / "conv", channels, 8, 3, config)).add(
+            theirs::batch_norm2d(
+                &root / name / "bn",
+                8,
+                theirs::BatchNormConfig { momentum: MOMENTUM, ..Default::default() },
+            ),
+        )
     };
     let (stem, block) = (unit("stem", 3, 1, true), unit("block", 8, 8, false));
     let norm = theirs::group_norm(&root / "norm", 2, 8, Default::default());
