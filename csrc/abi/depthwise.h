@@ -6,16 +6,26 @@
 
 namespace tch_ops::depthwise {
 
-// A dense tensor, NCHW or NHWC, with its strides.
+// A dense tensor, NCHW or NHWC, with its strides. A 2D image has one slice, and lines are the rows of one.
 struct Image {
   void* data;
-  int64_t sample, channel, row, column;
-  int32_t height, width;
+  int64_t sample, channel, slice, row, column;
+  int32_t depth, height, width;
 
   template <class T>
-  __device__ T* at(int64_t n, int64_t c, int y = 0, int x = 0) const {
-    return static_cast<T*>(data) + n * sample + c * channel + y * row + x * column;
+  __device__ T* at(int64_t n, int64_t c, int y = 0, int x = 0, int z = 0) const {
+    return static_cast<T*>(data) + n * sample + c * channel + z * slice + y * row + x * column;
   }
+
+  // Modulo 2^32, for the kernels that know the distance to be smaller. They then take a third of the
+  // instructions.
+  __device__ uint32_t offset(uint32_t n, uint32_t c, uint32_t z, uint32_t y, uint32_t x) const {
+    return n * uint32_t(sample) + c * uint32_t(channel) + z * uint32_t(slice) + y * uint32_t(row) +
+           x * uint32_t(column);
+  }
+
+  // The axes are z, y and x.
+  __device__ int size(int axis) const { return axis == 0 ? depth : axis == 1 ? height : width; }
 
   __device__ bool has(int y, int x) const {
     return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width);
@@ -29,16 +39,22 @@ enum class Pass : int32_t { Forward, Dgrad, Wgrad };
 struct Conv {
   Image source, target;
   void *weight, *bias;  // the bias may be null, and so may a weight's gradient
-  void* partials;       // of accumulator type, as [split][output channel][the taps, then the bias]
+  void* partials;       // of accumulator type, as [split][filter][the taps, then the bias]
   int64_t batch;
-  Axis y, x;
-  int32_t channels, multiplier, is_nhwc;
+  Axis z, y, x;
+  // A group has `multiplier` filters. They share its one channel in the source, or in the target, and have
+  // one each in the other: the divisors take a filter to its channel.
+  int32_t channels, multiplier;
+  Divisor per_source, per_target;
+  int32_t is_nhwc;
   int32_t splits;  // how many blocks share the tasks of one channel, or group of channels
   Pass pass;
   int32_t is_paired;  // whether dgrad is launched directly before wgrad
 
-  __host__ __device__ int taps() const { return y.kernel * x.kernel; }
+  __host__ __device__ int taps() const { return z.kernel * y.kernel * x.kernel; }
   __host__ __device__ bool is_dgrad() const { return pass == Pass::Dgrad; }
+
+  __device__ int filters() const { return channels * multiplier; }
 
   // At stride 1, dgrad is a convolution with the flipped kernel and this padding.
   __device__ int padding(const Axis& axis) const {
@@ -129,12 +145,11 @@ TCH_OPS_LAUNCHER(depthwise_toeplitz, ToeplitzParams);
 constexpr int kRun = 8, kSlidingThreads = 512;
 
 struct SlidingTiling {
-  Stage window, factors;
+  Stage window, grads;
   int32_t height, width, planes, tiles_across, tiles_down;
-  // The results that the threads share: the tile's pixels, or the taps. Eight rows at a time go to
-  // neighbouring lanes.
+  // The threads share the taps. Eight rows at a time go to neighbouring lanes.
   int32_t runs, row_groups;
-  int32_t slices;  // in wgrad, how many such sets of threads share the gradient's rows
+  int32_t slices;  // how many such sets of threads share the gradient's rows
   uint32_t tasks;
 };
 
@@ -145,10 +160,104 @@ struct SlidingParams {
 };
 TCH_OPS_LAUNCHER(depthwise_sliding, SlidingParams);
 
+// Which taps a result meets along one axis, and where. In wgrad the results are the output's pixels.
+struct Reach {
+  int32_t kernel;
+  int32_t scale, offset;  // result t has its tap 0 at (t * scale + offset) / divisor, if that is whole
+  Divisor divisor;
+  int32_t dilation_quotient, dilation_remainder;  // by the divisor
+  int32_t tap_step, source_step;                  // from one tap that it meets to the next
+  int32_t period, advance;  // results a period apart meet the same taps, and those so much further on
+
+  // The first tap that the result meets, or `kernel` if none. `source` may lie in the padding.
+  __device__ int first_tap(int result, int& source) const {
+    uint32_t place = result * scale + offset;
+    if (divisor.divisor == 1) return source = place, 0;
+    int tap = 0, rest = divisor.divmod(place);
+    for (; rest != 0 && tap + 1 < min(kernel, tap_step); ++tap) {
+      rest -= dilation_remainder, place -= dilation_quotient;
+      if (rest < 0) rest += divisor.divisor, --place;
+    }
+    source = place;
+    return rest == 0 ? tap : kernel;
+  }
+};
+
+// A thread has `kGatherRows` rows of a vector of channels, or one pixel of `kGatherSpread` single channels.
+// In wgrad it has the rows, and up to `kGatherTaps` taps.
+constexpr int kGatherThreads = 256, kGatherRows = 4, kGatherSpread = 8, kGatherTaps = 9, kGatherMaxWidth = 16;
+
+struct GatherTiling {
+  Reach axes[3];
+  // The digits of a thread's *place*, fastest first. What is left is the sample.
+  Divisor columns, row_phases, row_groups, slices;
+  uint32_t places, rounds;
+  int32_t vector, groups;      // how many channels a load takes, and how many blocks all take
+  int32_t chunk_taps, chunks;  // wgrad's blocks share the taps
+};
+
+struct GatherParams {
+  Conv conv;
+  GatherTiling tiling;
+  Grid grid;
+};
+TCH_OPS_LAUNCHER(depthwise_gather, GatherParams);
+
+// A register tile is a square of `kPolyphaseTile`. A *run* of up to `kMaxRun` taps of a row is unrolled, and
+// a longer row goes in runs of `kLongRun`. A thread stages `kStagedRows` rows at a time.
+constexpr int kPolyphaseThreads = 256, kPolyphaseTile = 4, kMaxRun = 9, kLongRun = 8, kStagedRows = 6;
+// A block plans so many passes at once, in under `kPlanBytes`.
+constexpr int kPlannedPasses = 16, kPlanBytes = 1536;
+
+// Every `steps`-th pixel of a part of some channels, as dense f32 planes in shared memory.
+struct Lattice {
+  Divisor steps[3];
+  uint32_t distances[3];  // of those steps in the image, in elements
+  int32_t cells[3];
+  int32_t start, pitch, slice_pitch, plane_pitch;  // in floats
+  int32_t plane_vector, column_vector;             // a load may take a pair of either
+  // The digits of an *item*, which is one vector in `kStagedRows` rows. In NCHW what is left is the plane.
+  Divisor inner_planes, columns, row_groups, slices;
+  uint32_t items;
+  // The same for the prefetches, which take every so-manyth column, and in NHWC only the first plane.
+  int32_t prefetch_step;
+  Divisor prefetched_columns, prefetched_rows;
+  uint32_t prefetches;
+};
+
+struct PhaseAxis {
+  Reach reach;
+  // Results `period` apart are a *phase*, and so are taps `tap_step` apart.
+  Divisor period, result_phases, tap_step, tap_phases;
+  int32_t taps;  // the most in a phase
+  int32_t tile;  // a task's results, all of one phase
+  Divisor tiles;
+  int32_t threads, each;  // that share the tile, and the results of one
+  int32_t chunk, chunks;  // in wgrad, the taps of a thread, and how many threads a phase's take
+};
+
+struct PolyphaseTiling {
+  PhaseAxis axes[3];
+  Lattice window, grads;
+  int32_t planes, groups;  // a block's channels, and how many blocks the channels take
+  int32_t is_plane_major;  // whether neighbouring lanes have neighbouring planes, or else columns
+  int32_t passes;          // a task's windows: one for each phase of taps, and each channel that it sums
+  int32_t weight_pitch, weight_plane_pitch, result_vector;
+  uint32_t tasks;
+};
+
+struct PolyphaseParams {
+  Conv conv;
+  PolyphaseTiling tiling;
+  Grid grid;
+};
+TCH_OPS_LAUNCHER(depthwise_polyphase, PolyphaseParams);
+
 constexpr int kGeneralThreads = 256, kGeneralSamples = 4, kGeneralTaps = 10;
 
 struct GeneralParams {
   Conv conv;
+  Reach axes[3];
   Grid grid;
 };
 TCH_OPS_LAUNCHER(depthwise_general, GeneralParams);

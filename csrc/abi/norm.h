@@ -17,6 +17,8 @@ enum class Schedule : int32_t {
   Columns,
   // The same in one cooperative launch.
   CooperativeColumns,
+  // A block has all rows of a few channels, each one column, and so waits for no other.
+  WholeColumns,
 };
 
 struct Tiling {

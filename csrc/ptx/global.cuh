@@ -9,15 +9,24 @@ namespace tch_ops {
 // zero.
 template <int N, class T>
 __device__ Vector<T, N> load_if(uint32_t present, const T* source) {
-  uint32_t words[2] = {};
-  static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8);
-  if constexpr (N * sizeof(T) == 4) {
+  constexpr int kBytes = N * sizeof(T);
+  uint32_t words[4] = {};
+  if constexpr (kBytes == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+                 : "+r"(words[0])
+                 : "l"(source), "r"(present));
+  } else if constexpr (kBytes == 4) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
                  : "+r"(words[0])
                  : "l"(source), "r"(present));
-  } else {
+  } else if constexpr (kBytes == 8) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
                  : "+r"(words[0]), "+r"(words[1])
+                 : "l"(source), "r"(present));
+  } else {
+    static_assert(kBytes == 16);
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                  : "l"(source), "r"(present));
   }
   Vector<T, N> vector;
@@ -27,17 +36,27 @@ __device__ Vector<T, N> load_if(uint32_t present, const T* source) {
 
 template <int N, class T>
 __device__ void store_if(uint32_t present, T* target, const Vector<T, N>& vector) {
-  uint32_t words[2];
-  static_assert(sizeof(vector) == 4 || sizeof(vector) == 8);
+  constexpr int kBytes = N * sizeof(T);
+  uint32_t words[4] = {};
   memcpy(words, &vector, sizeof(vector));
-  if constexpr (sizeof(vector) == 4) {
+  if constexpr (kBytes == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%1], %0; }" ::"r"(words[0]),
+                 "l"(target), "r"(present)
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%1], %0; }" ::"r"(words[0]),
                  "l"(target), "r"(present)
                  : "memory");
-  } else {
+  } else if constexpr (kBytes == 8) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%2], {%0, %1}; }" ::"r"(words[0]),
         "r"(words[1]), "l"(target), "r"(present)
+        : "memory");
+  } else {
+    static_assert(kBytes == 16);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(words[0]),
+        "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(target), "r"(present)
         : "memory");
   }
 }

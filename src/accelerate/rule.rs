@@ -121,7 +121,7 @@ mod tests {
         for region in &*REGIONS {
             let features: &[&str] = match region.family.starts_with("batch-norm") {
                 true => &routes::batch_norm::FEATURES,
-                false => &routes::conv::FEATURES,
+                false => &routes::conv::features::FEATURES,
             };
             assert!(region.ranges.iter().all(|(name, range)| features.contains(name) && !range.is_empty()));
             assert!(region.passes.iter().all(|pass| Pass::NAMES.contains(pass)));

@@ -18,6 +18,11 @@ pub fn round_up(a: i64, b: i64) -> i64 {
     ceil_div(a, b) * b
 }
 
+/// The smallest number from `value` on that leaves this remainder.
+pub fn round_to(value: i64, remainder: i64, modulus: i64) -> i64 {
+    value + (remainder - value).rem_euclid(modulus)
+}
+
 /// The size of the fewest, most even pieces of at most `most`.
 pub fn even_piece(total: i64, most: i64) -> i64 {
     ceil_div(total, ceil_div(total, most.max(1)))
@@ -41,14 +46,16 @@ pub fn type_name(kind: Kind) -> &'static str {
     }
 }
 
-pub fn describe_window([y, x]: [Axis; 2]) -> String {
-    let pairs = [
-        ("kernel", y.kernel, x.kernel),
-        ("stride", y.stride, x.stride),
-        ("padding", y.padding, x.padding),
-        ("dilation", y.dilation, x.dilation),
+pub fn describe_window<const N: usize>(axes: [Axis; N]) -> String {
+    let lists = [
+        ("kernel", axes.map(|axis| axis.kernel)),
+        ("stride", axes.map(|axis| axis.stride)),
+        ("padding", axes.map(|axis| axis.padding)),
+        ("dilation", axes.map(|axis| axis.dilation)),
     ];
-    pairs.map(|(name, y, x)| format!("{name} {y}x{x}")).join(", ")
+    lists
+        .map(|(name, values)| format!("{name} {}", values.map(|value| value.to_string()).join("x")))
+        .join(", ")
 }
 
 /// How many threads share the `count` partial sums of each result, in `csrc/common/partial_sums.cuh`. Each takes about

@@ -96,6 +96,8 @@ operators! {
     conv::ConvBackward,
     conv_nd::Conv: composite(),
     conv_nd::ConvTranspose: composite(),
+    conv_nd::depthwise::DepthwiseNd,
+    conv_nd::depthwise::DepthwiseNdBackward,
     irnn::Irnn: autocast(Cast::AllLikeFirst),
     irnn::IrnnBackward,
     map::Map: autocast(Cast::AllToWidest),

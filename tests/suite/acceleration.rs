@@ -165,7 +165,10 @@ fn the_report_counts_each_pass_of_each_distinct_layer(device: Device) {
         lines[..2],
         ["tch-ops served 6 of 7 passes", "conv f32 nchw 1x2x5x5, weight 4x2x3x3, stride 2, padding 1"]
     );
-    assert_eq!(lines[5], "  forward        1x  libtorch  only 2D convolutions are routed");
+    assert_eq!(
+        lines[5],
+        "  forward        1x  libtorch  in 1D and 3D, and if transposed, only depthwise ones are routed"
+    );
 
     // No rule takes so small a layer, and a call that was decided before the reset is counted again.
     for (mode, expected) in [(Auto, vec![false]), (Always, vec![true]), (Off, vec![])] {

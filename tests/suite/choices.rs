@@ -117,7 +117,12 @@ const F32: Kind = Kind::Float;
 #[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 4x7 vector=4"])]
 #[case(cases::depthwise_same(&[1, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 2x4 vector=4"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, false, Gpu::H100, &["depthwise toeplitz 32x32"])]
-#[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), F32, false, Gpu::H100, &["depthwise sliding"])]
+#[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), F32, false, Gpu::H100, &["depthwise polyphase"])]
+#[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, true, Gpu::H100, &["depthwise through-nchw", "copy", "depthwise toeplitz", "copy"])]
+#[case(cases::depthwise_same(&[64, 96, 32, 32], [9, 9], [1, 1]), F32, true, Gpu::H100, &["depthwise polyphase"])]
+#[case(cases::depthwise_same(&[64, 96, 56, 56], [2, 2], [2, 2]), BF16, true, Gpu::H100, &["depthwise gather vector=8"])]
+#[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), Kind::Double, true, Gpu::H100, &["depthwise general"])]
+#[case(cases::batch_norm(&[8, 512, 7, 7], 1, "affine"), BF16, true, Gpu::H100, &["batch-norm whole-columns vector=4"])]
 #[case(cases::batch_norm(&[64, 256, 56, 56], 1, "affine"), F32, false, Gpu::H100, &["batch-norm resident vector=4"])]
 #[case(cases::batch_norm(&[64, 256, 56, 56], 1, "affine"), BF16, true, Gpu::H100, &["batch-norm cooperative-columns vector=8"])]
 #[case(cases::batch_norm(&[64, 256, 56, 56], 1, "affine"), BF16, true, Gpu::A100, &["batch-norm columns vector=8"])]
@@ -144,7 +149,7 @@ fn the_report_names_the_problem_the_config_and_what_a_faster_one_lacks() {
     for part in [
         "depthwise forward: f32, nchw [8, 16, 20, 20]",
         "dilation 2x2",
-        "chose `depthwise general`",
+        "chose `depthwise",
         "needs a multiplier and dilations of 1",
     ] {
         assert!(text.contains(part), "{text}");

@@ -185,6 +185,37 @@ fn batch_norm(device: Device) {
 
 #[expand(on_each_device)]
 #[rstest]
+fn depthwise_of_any_rank(device: Device) {
+    // The kernel's side, the stride, the dilation, two numbers for the paddings, and the image's side.
+    let axis = |kernel: i64, size| {
+        (1..=kernel, select(&[1, 1, 2, 3][..]), select(&[1, 1, 2, 6][..]), [0..40i64, 0..6i64], side(size))
+    };
+    let axes = prop_oneof![vec(axis(51, 200), 1), vec(axis(13, 24), 2), vec(axis(5, 8), 3)];
+    let shapes = (1..4i64, select(&[2, 3, 8, 12][..]), select(&[1, 1, 2, 3][..]), axes, any::<[bool; 2]>());
+    check(device, shapes, |(batch, channels, multiplier, axes, [is_transposed, bias])| {
+        let (mut shape, mut slides) = (vec![batch, channels], vec![]);
+        for (kernel, stride, dilation, [padding, extra], side) in axes {
+            let reach = dilation * (kernel - 1) + 1;
+            let padding = padding.min((reach - 1) / 2);
+            shape.push(if is_transposed { side } else { side.max(reach - 2 * padding) });
+            slides.push([
+                kernel,
+                stride,
+                padding,
+                dilation,
+                if is_transposed { extra % stride.max(dilation) } else { 0 },
+            ]);
+        }
+        let (filters, geometry) = (channels * multiplier, cases::geometry(&slides, channels));
+        match is_transposed {
+            true => cases::conv_transpose(&shape, filters, geometry, bias),
+            false => cases::conv(&shape, filters, geometry, if bias { "bias" } else { "" }),
+        }
+    });
+}
+
+#[expand(on_each_device)]
+#[rstest]
 fn depthwise(device: Device) {
     let tuned = select(vec![
         ([3, 3], [1, 1]),

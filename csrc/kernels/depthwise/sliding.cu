@@ -1,10 +1,10 @@
-// Depthwise kernels of any size at stride 1, in f32. Wgrad is the same correlation, with the output's
-// gradient in the weights' place.
+// The wgrad of large depthwise kernels at stride 1, in f32 and NCHW: a correlation of the input with the
+// output's gradient.
 //
-// Tile:   Up to 32 x 32 results of one channel, in one or more samples.
+// Tile:   Up to 32 x 32 pixels of the gradient in one channel, in one or more samples.
 // Loads:  All threads stage the window, by cp.async.
 // Math:   FFMA. A thread has eight neighbouring accumulators, and slides along the window's rows.
-// Shared: The windows, and the weights or the gradient's tiles, up to 96 KB.
+// Shared: The windows, and the gradient's tiles, up to 96 KB.
 // Bound:  FFMA: 64 for each four vector loads from shared memory.
 #include "common/reduce.cuh"
 #include "kernels/depthwise/staging.cuh"
@@ -56,50 +56,12 @@ struct Place {
   }
 };
 
-__global__ __launch_bounds__(kSlidingThreads, 2) void sliding_kernel(const __grid_constant__ Conv p,
-                                                                     const __grid_constant__ Tiling t) {
-  const PairedStart paired(p);
-  Digits block{blockIdx.x};
-  const int channel = block.next(p.channels);
-  const Task task(p, t, block);
-  float *weights = reinterpret_cast<float*>(dynamic_shared), *tile = weights + t.factors.plane_pitch;
-  clear_stage(t.window, tile, task.planes, threadIdx.x, blockDim.x);
-  __syncthreads();
-  const int top = task.top - p.padding(p.y);
-  copy_stage(t.window, tile, p.source, task.sample, task.planes, channel, top, task.left - p.padding(p.x),
-             threadIdx.x, blockDim.x);
-#pragma unroll 4
-  for (int tap = threadIdx.x; tap < p.taps(); tap += blockDim.x) {
-    weights[tap / p.x.kernel * t.factors.pitch + tap % p.x.kernel] = p.flipped_weight<float>(channel, tap);
-  }
-  const float bias = bias_of<float>(p, channel);
-  await_stage();
-  __syncthreads();
-
-  const Place own(t);
-  const int y = task.top + own.row, x = task.left + own.column;
-  if (own.slice >= task.planes || !p.target.has(y, x)) return;
-  float accumulators[kRun] = {};
-  const float* values = tile + own.slice * t.window.plane_pitch + own.row * t.window.pitch + own.column;
-  // Rows in the padding are skipped, by all eight rows together so that they keep sharing their weights.
-  const int first_row = top + own.row / 8 * 8;
-#pragma unroll 1
-  for (int ky = max(0, -first_row - 7); ky < min(p.y.kernel, p.source.height - first_row); ++ky) {
-    correlate(accumulators, values + ky * t.window.pitch, weights + ky * t.factors.pitch, p.x.kernel);
-  }
-  float* result = p.target.at<float>(task.sample + own.slice, channel, y, x);
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    if (x + i < p.target.width) result[i * p.target.column] = accumulators[i] + bias;
-  }
-}
-
 __global__ __launch_bounds__(kSlidingThreads, 2) void sliding_wgrad_kernel(const __grid_constant__ Conv p,
                                                                            const __grid_constant__ Tiling t) {
   const PairedStart paired(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels);
-  float *grads = reinterpret_cast<float*>(dynamic_shared), *tile = grads + t.planes * t.factors.plane_pitch;
+  float *grads = reinterpret_cast<float*>(dynamic_shared), *tile = grads + t.planes * t.grads.plane_pitch;
   const Place own(t);
   const bool active = own.slice < t.slices && own.row < p.y.kernel;
   const Share share(t.tasks, block.rest, p.splits);
@@ -108,18 +70,18 @@ __global__ __launch_bounds__(kSlidingThreads, 2) void sliding_wgrad_kernel(const
   for (uint32_t index = share.first; index < share.end; ++index) {
     const Task task(p, t, {index});
     if (index == share.first || t.tiles_across * t.tiles_down > 1) {
-      clear_stage(t.factors, grads, t.planes, threadIdx.x, blockDim.x);
+      clear_stage(t.grads, grads, t.planes, threadIdx.x, blockDim.x);
       clear_stage(t.window, tile, t.planes, threadIdx.x, blockDim.x);
       __syncthreads();
     }
     const int top = task.top - p.y.padding;
-    copy_stage(t.factors, grads, p.target, task.sample, task.planes, channel, task.top, task.left,
-               threadIdx.x, blockDim.x);
+    copy_stage(t.grads, grads, p.target, task.sample, task.planes, channel, task.top, task.left, threadIdx.x,
+               blockDim.x);
     copy_stage(t.window, tile, p.source, task.sample, task.planes, channel, top, task.left - p.x.padding,
                threadIdx.x, blockDim.x);
     await_stage();
     __syncthreads();
-    for (int i = threadIdx.x; i < task.planes * t.factors.plane_pitch; i += blockDim.x) bias += grads[i];
+    for (int i = threadIdx.x; i < task.planes * t.grads.plane_pitch; i += blockDim.x) bias += grads[i];
 
     const int first_row = top + own.row / 8 * 8, width = min(t.width, p.target.width - task.left);
     const int end = min(min(t.height, p.target.height - task.top), p.source.height - first_row);
@@ -130,7 +92,7 @@ __global__ __launch_bounds__(kSlidingThreads, 2) void sliding_wgrad_kernel(const
 #pragma unroll 1
       for (int y = max(0, -first_row - 7) + own.slice; y < end; y += t.slices) {
         correlate(accumulators, values + y * t.window.pitch,
-                  grads + plane * t.factors.plane_pitch + y * t.factors.pitch, width);
+                  grads + plane * t.grads.plane_pitch + y * t.grads.pitch, width);
       }
     }
 #pragma unroll
@@ -155,9 +117,8 @@ __global__ __launch_bounds__(kSlidingThreads, 2) void sliding_wgrad_kernel(const
 
 template <class T>
 Error launch_sliding(const SlidingParams& p, const Target& target) {
-  if (!std::is_same_v<T, float>) return no_instantiation();
-  return p.conv.pass == Pass::Wgrad ? launch_grid<sliding_wgrad_kernel>(target, p.grid, p.conv, p.tiling)
-                                    : launch_grid<sliding_kernel>(target, p.grid, p.conv, p.tiling);
+  if (!std::is_same_v<T, float> || p.conv.pass != Pass::Wgrad) return no_instantiation();
+  return launch_grid<sliding_wgrad_kernel>(target, p.grid, p.conv, p.tiling);
 }
 
 }  // namespace

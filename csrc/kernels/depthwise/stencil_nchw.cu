@@ -1,6 +1,7 @@
 // Small depthwise kernels on NCHW, fully unrolled. A block has one channel, and many *tasks*.
 //
-// Tile:   A task is up to 128 columns and some rows of one or more samples. A thread has a register tile of 4
+// Tile:   A task is up to 128 columns (1,024 in 1D) and some rows of one or more samples. A thread has a
+// register tile of 4
 //         or 7 rows and 4 columns (8 in strided dgrad).
 // Loads:  All threads stage the next task's window, by cp.async, while they work on this one.
 // Math:   FFMA, with the channel's weights in registers; in wgrad, an accumulator for each tap.
@@ -91,7 +92,7 @@ __device__ __forceinline__ void for_vectors(const Image& image, int vector, int6
     for (int r = 0; r < S::kRows; ++r) {
 #pragma unroll
       for (int c = 0; c < S::kColumns; c += n()) {
-        if (image.has(y + r, x + c)) visit(n, r, c, first + int64_t(r) * image.width + c);
+        if (image.has(y + r, x + c)) visit(n, r, c, first + r * image.row + c);
       }
     }
   };
@@ -197,6 +198,7 @@ Error launch_nchw(const StencilNchwParams& p, const Target& target) {
   if constexpr (is_double<T>) {
     return no_instantiation();
   } else {
+    if (p.conv.y.kernel == 1) return launch_stencil<T, Stencil<1, 3, 1, 1, 4, 4, false>>(p, target);
     return with_stencil_shape(p.conv, [&](auto kh, auto kw, auto sh, auto sw, auto up) {
       constexpr int kRows = sh() == 1 && kh() > 3 ? 7 : 4;
       return launch_stencil<T, Stencil<kh(), kw(), sh(), sw(), kRows, up() ? 4 * sw() : 4, up()>>(p, target);

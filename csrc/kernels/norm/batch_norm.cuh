@@ -118,9 +118,9 @@ struct ChannelSums {
   }
 };
 
-// With both `sums` and `maps`, a channel is one column, all blocks run together, and between the two each
-// whole warp finishes some channels. That spares the host two launches. The map runs backwards, from the data
-// that L2 still holds.
+// With both `sums` and `maps`, a channel is one column. Then a block finishes its own channels; or all blocks
+// run together, and between the two each whole warp finishes some channels. That spares the host two
+// launches. The map runs backwards, from the data that L2 still holds.
 template <class Pass, int N>
 __global__ __launch_bounds__(kColumnThreads, 2) void columns_kernel(const __grid_constant__ Pass pass,
                                                                     bool sums, bool maps) {
@@ -138,14 +138,29 @@ __global__ __launch_bounds__(kColumnThreads, 2) void columns_kernel(const __grid
 #pragma unroll
     for (int i = 0; i < N; ++i) all[i][thread] = own[i];
     __syncthreads();
-    for (int i = threadIdx.y; i < N && walk.first_column < s.columns(); i += blockDim.y) {
+    // In two steps, since a narrow block has up to 256 rows: first each run of rows, into its first one.
+    constexpr int kRun = 16;
+    auto add_rows = [&](int i, int first, int end, int step) {
       double2 total{};
-      for (int row = 0; row < blockDim.y; ++row) total += all[i][row * blockDim.x + threadIdx.x];
-      partials_of(s)[walk.split * s.columns() + walk.first_column + i] = total;
+#pragma unroll 4
+      for (int row = first; row < end; row += step) total += all[i][row * blockDim.x + threadIdx.x];
+      return total;
+    };
+    for (int task = threadIdx.y; task / N * kRun < blockDim.y; task += blockDim.y) {
+      const int i = task % N, first = task / N * kRun;
+      all[i][first * blockDim.x + threadIdx.x] = add_rows(i, first, min(first + kRun, blockDim.y), 1);
+    }
+    __syncthreads();
+    for (int i = threadIdx.y; i < N && walk.first_column < s.columns(); i += blockDim.y) {
+      const int64_t column = walk.first_column + i;
+      const double2 total = add_rows(i, 0, blockDim.y, kRun);
+      if (s.partials) partials_of(s)[walk.split * s.columns() + column] = total;
+      if (!s.partials) pass.finish(column, pass.given(column), total, true);
     }
   }
   if (!maps) return;
-  if (sums) {
+  if (sums && !s.partials) __syncthreads();
+  if (sums && s.partials) {
     const int warp = thread / 32, warps = blockDim.x * blockDim.y / 32;
     cooperative_groups::this_grid().sync();
     for (int channel = warp * gridDim.x + blockIdx.x; warp < warps && channel < s.channels;

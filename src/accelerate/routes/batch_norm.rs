@@ -226,9 +226,9 @@ fn backward(args: &Args, backend: Backend) -> Result<Outputs> {
     Ok(gradients.into())
 }
 
-/// `inner` counts a channel's values in one sample, and `inputs` all; `alignment` is that of the innermost runs, in bytes.
-pub const FEATURES: [&str; 9] =
-    ["bytes", "cudnn", "nhwc", "is_plain", "alignment", "batch", "channels", "inner", "inputs"];
+/// `inner` counts a channel's values in one sample, `values` those in all, and `inputs` those of all channels; `alignment` is that of the innermost runs, in bytes.
+pub const FEATURES: [&str; 10] =
+    ["bytes", "cudnn", "nhwc", "is_plain", "alignment", "batch", "channels", "inner", "values", "inputs"];
 
 /// `read` is what the pass reads besides x.
 fn problem(x: &Tensor, backend: Backend, is_training: bool, read: &Tensor) -> Result<Problem> {
@@ -244,6 +244,7 @@ fn problem(x: &Tensor, backend: Backend, is_training: bool, read: &Tensor) -> Re
         shape[0],
         shape[1],
         inner,
+        shape[0] * inner,
         x.numel() as i64,
     ];
     let family = if is_training { "batch-norm-train" } else { "batch-norm-eval" };

@@ -1,194 +1,188 @@
-//! Depthwise convolution: one channel in each group.
+//! Depthwise convolution of any rank, and its transpose: one channel in each group.
 
+mod config;
+mod cost;
+mod gather;
 mod general;
+mod polyphase;
 mod problem;
+mod reach;
 mod stencil;
 mod wide;
 
-use std::{fmt, ptr};
+use std::ptr;
+use std::rc::Rc;
 
-use problem::DepthwiseProblem;
+use config::{Costed, DepthwiseConfig, Kernel};
+pub use problem::Shape;
+use problem::{DepthwiseProblem, SOURCE, TARGET};
 use tch::{Kind, Tensor};
 
-use super::choice::{Configs, Problem, best, choose};
+use super::choice::{best, choose};
 use super::conv::{Geometry, Pass};
-use super::copy::arranged;
-use super::sizes::{Alignment, bytes_of, partial_sum_sharers};
+use super::copy::{arranged, filled};
+use super::sizes::{Alignment, partial_sum_sharers, small};
 use super::target::{Target, address, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
-    self as abi, Conv, GeneralParams, Grid, Image, SlidingParams, SlidingTiling, StencilNchwParams,
-    StencilNchwTiling, StencilNhwcParams, StencilNhwcTiling, SumParams, ToeplitzParams, ToeplitzTiling,
+    self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, PolyphaseParams, SlidingParams,
+    StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzParams,
 };
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
 
-enum Kernel {
-    StencilNchw(StencilNchwTiling),
-    StencilNhwc(StencilNhwcTiling),
-    Toeplitz(ToeplitzTiling),
-    Sliding(SlidingTiling),
-    General,
+/// The name of the config for aligned tensors.
+pub fn best_config(shape: &Shape, kind: Kind, pass: Pass) -> Result<String> {
+    Ok(best(&DepthwiseProblem::new(shape, kind, pass, [Alignment::FULL; 2]))?.to_string())
 }
 
-pub struct DepthwiseConfig {
-    kernel: Kernel,
-    grid: Grid,
-    splits: i64,
+/// One pass, with its config and its tensors' addresses.
+struct Launch {
+    config: Rc<DepthwiseConfig>,
+    conv: Conv,
+    values_per_split: i64,
 }
 
-impl fmt::Display for DepthwiseConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.kernel {
-            Kernel::StencilNchw(t) => write!(f, "depthwise stencil {}x{}", t.y.results, t.x.results),
-            Kernel::StencilNhwc(t) => {
-                write!(f, "depthwise stencil {}x{} vector={}", t.y.results, t.x.results, t.vector)
-            }
-            Kernel::Toeplitz(t) => write!(f, "depthwise toeplitz {0}x{0}", t.side),
-            Kernel::Sliding(t) => write!(f, "depthwise sliding {}x{}", t.height, t.width),
-            Kernel::General => f.write_str("depthwise general"),
-        }
+impl Launch {
+    /// `images` are the source and the target, dense in the shape's layout.
+    fn new(
+        shape: &Shape,
+        pass: Pass,
+        images: [&Tensor; 2],
+        [weight, bias]: [Option<&Tensor>; 2],
+    ) -> Result<Self> {
+        let addresses = images.map(Tensor::data_ptr);
+        let problem = DepthwiseProblem::new(
+            shape,
+            images[0].f_kind()?,
+            pass,
+            addresses.map(|address| Alignment::of([address])),
+        );
+        let config = choose(&problem)?;
+        let [source, target] = [SOURCE, TARGET].map(|image| {
+            let ([sample, channel, slice, row, column], [depth, height, width]) =
+                (problem.strides(image), small(problem.volume(image)));
+            Image { data: addresses[image], sample, channel, slice, row, column, depth, height, width }
+        });
+        let [per_source, per_target] =
+            [SOURCE, TARGET].map(|image| Divisor::new(problem.filters_per_channel(image)));
+        let [z, y, x] = problem.all_axes();
+        let conv = Conv {
+            source,
+            target,
+            weight: address(weight),
+            bias: address(bias),
+            partials: ptr::null_mut(),
+            batch: problem.batch,
+            z,
+            y,
+            x,
+            channels: problem.groups as i32,
+            multiplier: problem.multiplier() as i32,
+            per_source,
+            per_target,
+            is_nhwc: problem.is_nhwc().into(),
+            splits: config.splits as i32,
+            pass: [abi::Pass::Forward, abi::Pass::Dgrad, abi::Pass::Wgrad][pass as usize],
+            is_paired: 0,
+        };
+        Ok(Self { config, conv, values_per_split: problem.values_per_split() })
     }
-}
 
-impl Problem for DepthwiseProblem {
-    type Config = DepthwiseConfig;
-
-    fn configs(&self, list: &mut Configs<DepthwiseConfig>) {
-        let is_plain = self.filters == 1 && self.axes.iter().all(|axis| axis.dilation == 1);
-        let needs =
-            [(bytes_of(self.kind) < 8, "halves or f32"), (is_plain, "a multiplier and dilations of 1")];
-        let is_tiled = list.admits("depthwise stencil, toeplitz, sliding", needs);
-        if is_tiled {
-            stencil::offer(self, list);
-        }
-        // The wide kernels read NHWC one element at a time, which only many taps pay for.
-        let has_many_taps = self.taps() > if self.is_nhwc() { 49 } else { 9 };
-        if is_tiled && has_many_taps {
-            wide::offer(self, list, "it stages each pixel once for all of many taps");
-        }
-        list.offer([general::config(self)], "it takes any geometry, and no tiled kernel pays here");
-        if is_tiled && !has_many_taps {
-            wide::offer(self, list, "it is made for more taps");
-        }
+    fn needs_nchw(&self) -> bool {
+        matches!(self.config.kernel, Kernel::ThroughNchw)
     }
-}
 
-impl DepthwiseConfig {
     /// # Safety
-    /// `conv` has the problem's tensors, and in wgrad room for every split's partial sums.
-    unsafe fn launch(&self, conv: Conv, target: &Target) -> Result<()> {
-        let grid = self.grid;
+    /// The tensors live, and in wgrad `conv` has room for every split's partial sums.
+    unsafe fn run(&self, conv: Conv, target: &Target) -> Result<()> {
+        let grid = self.config.grid;
         // SAFETY: the caller vouches for the tensors, and the tiling was made for their sizes.
         unsafe {
-            match self.kernel {
+            match self.config.kernel {
                 Kernel::StencilNchw(tiling) => StencilNchwParams { conv, tiling, grid }.launch(target),
                 Kernel::StencilNhwc(tiling) => StencilNhwcParams { conv, tiling, grid }.launch(target),
                 Kernel::Toeplitz(tiling) => ToeplitzParams { conv, tiling, grid }.launch(target),
                 Kernel::Sliding(tiling) => SlidingParams { conv, tiling, grid }.launch(target),
-                Kernel::General => GeneralParams { conv, grid }.launch(target),
+                Kernel::Gather(tiling) => GatherParams { conv, tiling, grid }.launch(target),
+                Kernel::Polyphase(ref tiling) => {
+                    PolyphaseParams { conv, tiling: **tiling, grid }.launch(target)
+                }
+                Kernel::General(axes) => GeneralParams { conv, axes, grid }.launch(target),
+                Kernel::ThroughNchw => unreachable!("it poses another problem"),
             }
         }
     }
 }
 
-/// The name of the config for aligned tensors.
-pub fn best_config(geometry: &Geometry, kind: Kind, pass: Pass) -> Result<String> {
-    Ok(best(&DepthwiseProblem { geometry: *geometry, kind, pass, alignments: [Alignment::FULL; 2] })?
-        .to_string())
+impl Shape {
+    fn in_nchw(&self) -> Self {
+        Self { geometry: Geometry { layout: Layout::Contiguous, ..self.geometry }, ..*self }
+    }
 }
 
-/// `tensors` are the source and the target, dense in the geometry's layout.
-fn prepare(
-    geometry: &Geometry,
-    pass: Pass,
-    tensors: [&Tensor; 2],
-    [weight, bias]: [Option<&Tensor>; 2],
-) -> Result<(std::rc::Rc<DepthwiseConfig>, Conv)> {
-    // One channel looks the same in both layouts.
-    let layout = if geometry.groups * geometry.filters == 1 { Layout::Contiguous } else { geometry.layout };
-    let addresses = tensors.map(Tensor::data_ptr);
-    let alignments = addresses.map(|address| Alignment::of([address]));
-    let problem = DepthwiseProblem {
-        geometry: Geometry { layout, ..*geometry },
-        kind: tensors[0].f_kind()?,
-        pass,
-        alignments,
-    };
-    let config = choose(&problem)?;
-    let [source, target] = [0, 1].map(|i| {
-        let sizes = problem.sizes()[i];
-        let [sample, channel, row, column] = layout.strides(sizes);
-        Image {
-            data: addresses[i],
-            sample,
-            channel,
-            row,
-            column,
-            height: sizes[2] as i32,
-            width: sizes[3] as i32,
-        }
-    });
-    let conv = Conv {
-        source,
-        target,
-        weight: address(weight),
-        bias: address(bias),
-        partials: ptr::null_mut(),
-        batch: geometry.batch,
-        y: geometry.axes[0],
-        x: geometry.axes[1],
-        channels: geometry.groups as i32,
-        multiplier: geometry.filters as i32,
-        is_nhwc: problem.is_nhwc().into(),
-        splits: config.splits as i32,
-        pass: [abi::Pass::Forward, abi::Pass::Dgrad, abi::Pass::Wgrad][pass as usize],
-        is_paired: 0,
-    };
-    Ok((config, conv))
-}
-
-/// `y` is dense in the geometry's layout, and not empty.
+/// A transposed convolution has the shape of the convolution whose dgrad it is. `y` is dense in its layout, and not empty.
 pub fn forward(
-    geometry: &Geometry,
-    x: &Tensor,
-    weight: &Tensor,
+    shape: &Shape,
+    is_transposed: bool,
+    [x, weight]: [&Tensor; 2],
     bias: Option<&Tensor>,
     y: &Tensor,
 ) -> Result<()> {
-    let (x, weight) = (arranged(geometry.layout, x)?, weight.f_contiguous()?);
-    let bias = bias.map(Tensor::f_contiguous).transpose()?;
-    let (config, conv) = prepare(geometry, Pass::Forward, [&x, y], [Some(&weight), bias.as_ref()])?;
-    // SAFETY: all are dense, with the geometry's sizes.
-    unsafe { config.launch(conv, &Target::of(&x)?) }
+    let (x, weight) = (arranged(shape.geometry.layout, x)?, weight.f_contiguous()?);
+    let (bias, pass) = (
+        bias.map(Tensor::f_contiguous).transpose()?,
+        if is_transposed { Pass::Dgrad } else { Pass::Forward },
+    );
+    let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), bias.as_ref()])?;
+    if launch.needs_nchw() {
+        return filled(Layout::Contiguous, y, |y| {
+            forward(&shape.in_nchw(), is_transposed, [&x, &weight], bias.as_ref(), y)
+        });
+    }
+    // SAFETY: all are dense, with the shape's sizes.
+    unsafe { launch.run(launch.conv, &Target::of(&x)?) }
 }
 
-/// The gradients are those of x, the weight and the bias, and are dense.
+/// The gradient of x is dense in the shape's layout, and the others are contiguous. If transposed there is none for the bias.
 pub fn backward(
-    geometry: &Geometry,
+    shape: &Shape,
+    is_transposed: bool,
     [grad, x, weight]: [&Tensor; 3],
     [by_x, by_weight, by_bias]: [Option<&Tensor>; 3],
 ) -> Result<()> {
     // All tensors are made first, and live to the end, because the two launches overlap.
-    let (grad, weight, target) =
-        (arranged(geometry.layout, grad)?, weight.f_contiguous()?, Target::of(grad)?);
-    let x = by_weight.or(by_bias).map(|_| arranged(geometry.layout, x)).transpose()?;
+    let layout = shape.geometry.layout;
+    let (grad, weight, target) = (arranged(layout, grad)?, weight.f_contiguous()?, Target::of(grad)?);
+    let dense_x = by_weight.or(by_bias).map(|_| arranged(layout, x)).transpose()?;
+    let pass = if is_transposed { Pass::Forward } else { Pass::Dgrad };
     let dgrad =
-        by_x.map(|by_x| prepare(geometry, Pass::Dgrad, [&grad, by_x], [Some(&weight), None])).transpose()?;
+        by_x.map(|by_x| Launch::new(shape, pass, [&grad, by_x], [Some(&weight), None])).transpose()?;
+    let images = dense_x.as_ref().map(|x| if is_transposed { [&grad, x] } else { [x, &grad] });
     let wgrad =
-        x.as_ref().map(|x| prepare(geometry, Pass::Wgrad, [x, &grad], [by_weight, by_bias])).transpose()?;
-    let (values, wide) = (problem::values_per_split(geometry), accumulator(grad.f_kind()?));
+        images.map(|images| Launch::new(shape, Pass::Wgrad, images, [by_weight, by_bias])).transpose()?;
+    if dgrad.iter().chain(&wgrad).any(Launch::needs_nchw) {
+        let in_nchw = |by_x: Option<&Tensor>| {
+            backward(&shape.in_nchw(), is_transposed, [&grad, x, &weight], [by_x, by_weight, by_bias])
+        };
+        return by_x.map_or_else(
+            || in_nchw(None),
+            |by_x| filled(Layout::Contiguous, by_x, |by_x| in_nchw(Some(by_x))),
+        );
+    }
+    let wide = accumulator(grad.f_kind()?);
     let partials =
-        wgrad.as_ref().map(|(config, _)| scratch(&grad, &[config.splits, values], wide)).transpose()?;
-    let is_paired = (dgrad.is_some() && wgrad.is_some()).into();
-    // SAFETY: all are dense, with the geometry's sizes, and the partial sums have room for every split.
+        wgrad.as_ref().map(|wgrad| scratch(&grad, &[wgrad.config.splits, wgrad.values_per_split], wide));
+    let (partials, is_paired) = (partials.transpose()?, (dgrad.is_some() && wgrad.is_some()).into());
+    // SAFETY: all are dense, with the shape's sizes, and the partial sums have room for every split.
     unsafe {
-        if let Some((config, conv)) = dgrad {
-            config.launch(Conv { is_paired, ..conv }, &target)?;
+        if let Some(dgrad) = dgrad {
+            dgrad.run(Conv { is_paired, ..dgrad.conv }, &target)?;
         }
-        let Some((config, conv)) = wgrad else { return Ok(()) };
-        let conv = Conv { is_paired, partials: address(partials.as_ref()), ..conv };
-        config.launch(conv, &target)?;
-        SumParams { conv, sharers: partial_sum_sharers(values, config.splits) }.launch(&target)
+        let Some(wgrad) = wgrad else { return Ok(()) };
+        let conv = Conv { is_paired, partials: address(partials.as_ref()), ..wgrad.conv };
+        wgrad.run(conv, &target)?;
+        SumParams { conv, sharers: partial_sum_sharers(wgrad.values_per_split, wgrad.config.splits) }
+            .launch(&target)
     }
 }

@@ -6,15 +6,38 @@ use std::ops::Deref;
 use tch::Kind;
 
 use crate::kernels::conv::{Geometry, Pass};
-use crate::kernels::sizes::{Alignment, TUNED_SMS, bytes_of, ceil_div, type_name};
+use crate::kernels::sizes::{Alignment, TUNED_SMS, bytes_of, ceil_div, describe_window, type_name};
 use crate::sys::abi::depthwise::{Axis, Stage};
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
+use crate::tensor::window::MAX_EXTENT;
 
-/// The geometry's groups are the channels, and its filters the multiplier.
+/// A depthwise convolution of any rank. In its geometry, a group has one channel or one filter.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub geometry: Geometry,
+    pub depth: Axis,
+}
+
+impl Axis {
+    /// One that the window leaves as it is.
+    pub const fn untouched(size: i32) -> Self {
+        Self { size, kernel: 1, stride: 1, padding: 0, dilation: 1, outputs: size }
+    }
+}
+
+impl From<Geometry> for Shape {
+    fn from(geometry: Geometry) -> Self {
+        Self { geometry, depth: Axis::untouched(1) }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct DepthwiseProblem {
     pub geometry: Geometry,
+    pub depth: Axis,
+    /// Whether the geometry's rows are the samples of a batch of lines, which lets the kernels tile over them.
+    pub has_lines: bool,
     pub kind: Kind,
     pub pass: Pass,
     /// Of the source and the target, as `csrc/abi/depthwise.h` has them.
@@ -31,18 +54,19 @@ impl Deref for DepthwiseProblem {
 
 impl fmt::Display for DepthwiseProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "depthwise {}: {}, {}", self.pass, type_name(self.kind), self.geometry)
+        write!(f, "depthwise {}: {}, {}", self.pass, type_name(self.kind), self.geometry)?;
+        if self.is_planar() {
+            return Ok(());
+        }
+        write!(f, "; depth {}, {}", self.depth.size, describe_window([self.depth]))
     }
 }
 
 pub const SOURCE: usize = 0;
 pub const TARGET: usize = 1;
 
-/// Wgrad's partial sums: each filter's taps and bias.
-pub fn values_per_split(geometry: &Geometry) -> i64 {
-    let [y, x] = geometry.axes;
-    geometry.groups * geometry.filters * (i64::from(y.kernel) * i64::from(x.kernel) + 1)
-}
+/// It fits every card, and leaves room for two blocks on an SM of Hopper.
+pub const MOST_SHARED: i64 = 96 << 10;
 
 impl Stage {
     pub(super) fn new([rows, columns]: [i64; 2], pitch: i64, plane_pitch: i64, vector: i64) -> Self {
@@ -53,6 +77,93 @@ impl Stage {
 }
 
 impl DepthwiseProblem {
+    pub fn new(shape: &Shape, kind: Kind, pass: Pass, alignments: [Alignment; 2]) -> Self {
+        // One tap has no dilation.
+        let plain = |axis: Axis| if axis.kernel == 1 { Axis { dilation: 1, ..axis } } else { axis };
+        let (mut geometry, depth) = (shape.geometry, plain(shape.depth));
+        geometry.axes = geometry.axes.map(plain);
+        // One channel looks the same in both layouts.
+        if geometry.groups * geometry.channels * geometry.filters == 1 {
+            geometry.layout = Layout::Contiguous;
+        }
+        let mut problem = Self { geometry, depth, has_lines: false, kind, pass, alignments };
+        let y = geometry.axes[0];
+        if problem.is_planar()
+            && [y.size, y.kernel, y.outputs] == [1; 3]
+            && problem.most_elements() <= MAX_EXTENT
+        {
+            (problem.geometry.axes[0], problem.geometry.batch) = (Axis::untouched(geometry.batch as i32), 1);
+            problem.has_lines = true;
+        }
+        problem
+    }
+
+    /// The problem of its tensors' copies in NCHW.
+    pub fn in_nchw(&self) -> Self {
+        let geometry = Geometry { layout: Layout::Contiguous, ..self.geometry };
+        Self { geometry, alignments: [Alignment::FULL; 2], ..*self }
+    }
+
+    pub fn is_planar(&self) -> bool {
+        [self.depth.size, self.depth.kernel, self.depth.outputs] == [1; 3]
+    }
+
+    pub fn all_axes(&self) -> [Axis; 3] {
+        [self.depth, self.axes[0], self.axes[1]]
+    }
+
+    /// The filters of a group.
+    pub fn multiplier(&self) -> i64 {
+        self.channels * self.filters
+    }
+
+    /// How many filters share a channel of that image.
+    pub fn filters_per_channel(&self, image: usize) -> i64 {
+        self.groups * self.multiplier() / self.sizes()[image][1]
+    }
+
+    /// How many of the source's channels a result sums.
+    pub fn summed(&self) -> i64 {
+        self.filters_per_channel(TARGET)
+    }
+
+    /// The target's channels, and in wgrad the filters.
+    pub fn result_channels(&self) -> i64 {
+        if self.pass == Pass::Wgrad { self.groups * self.multiplier() } else { self.sizes()[TARGET][1] }
+    }
+
+    /// The depth, height and width of an image.
+    pub fn volume(&self, image: usize) -> [i64; 3] {
+        let is_input = (image == SOURCE) != (self.pass == Pass::Dgrad);
+        self.all_axes().map(|axis| if is_input { axis.size } else { axis.outputs }.into())
+    }
+
+    /// Of the sample, the channel, and the three axes.
+    pub fn strides(&self, image: usize) -> [i64; 5] {
+        let ([depth, height, width], channels) = (self.volume(image), self.sizes()[image][1]);
+        if self.has_lines {
+            let [row, channel, _, column] = self.layout.strides([height, channels, 1, width]);
+            return [0, channel, 0, row, column];
+        }
+        let [sample, channel, row, column] =
+            self.layout.strides([self.batch, channels, depth * height, width]);
+        [sample, channel, height * row, row, column]
+    }
+
+    pub fn elements(&self, image: usize) -> i64 {
+        self.batch * self.sizes()[image][1] * self.volume(image).iter().product::<i64>()
+    }
+
+    /// Of the larger image.
+    pub fn most_elements(&self) -> i64 {
+        self.elements(SOURCE).max(self.elements(TARGET))
+    }
+
+    /// Wgrad's partial sums: each filter's taps and bias.
+    pub fn values_per_split(&self) -> i64 {
+        self.groups * self.multiplier() * (self.taps() + 1)
+    }
+
     pub fn is_nhwc(&self) -> bool {
         self.layout == Layout::ChannelsLast
     }
@@ -62,7 +173,7 @@ impl DepthwiseProblem {
     }
 
     pub fn taps(&self) -> i64 {
-        self.kernel().iter().product()
+        self.all_axes().iter().map(|axis| i64::from(axis.kernel)).product()
     }
 
     /// Of the source and the target.
@@ -97,9 +208,10 @@ impl DepthwiseProblem {
         let mut most = tasks.min((resident * waves / groups).max(1));
         if self.pass == Pass::Wgrad {
             // The partial sums take under a tenth of the input, unless that is small.
-            let room = (self.input_sizes().iter().product::<i64>() * bytes_of(self.kind) / 11).max(3 << 19);
+            let inputs = self.input_sizes().iter().product::<i64>() * i64::from(self.depth.size);
+            let room = (inputs * bytes_of(self.kind) / 11).max(3 << 19);
             most = most.min(
-                (room / bytes_of(accumulator(self.kind)) / values_per_split(self)).clamp(1, 8 * TUNED_SMS),
+                (room / bytes_of(accumulator(self.kind)) / self.values_per_split()).clamp(1, 8 * TUNED_SMS),
             );
         }
         // A block's start and end count as half a task.

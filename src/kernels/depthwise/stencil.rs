@@ -4,7 +4,7 @@ use super::problem::{DepthwiseProblem, SOURCE, TARGET};
 use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::Configs;
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, even_piece, round_up, small};
+use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, even_piece, round_to, round_up, small};
 use crate::sys::abi::depthwise::{
     Axis, Grid, STENCIL_THREADS, Stage, StencilAxis, StencilNchwTiling, StencilNhwcTiling,
 };
@@ -19,11 +19,19 @@ const SHAPES: [([i32; 2], [i32; 2]); 6] = [
     ([7, 3], [2, 1]),
 ];
 
-pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {
-    const REASON: &str = "it is unrolled for this kernel and stride";
+/// In NCHW it loses to the gather and polyphase kernels on rows of single halves, and on the narrowest maps.
+pub fn is_best(problem: &DepthwiseProblem) -> bool {
+    let x = problem.axes[1];
+    problem.is_nhwc() || ((bytes_of(problem.kind) == 4 || x.size % 2 == 0) && x.size >= 8 * x.stride.min(2))
+}
+
+pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, reason: &'static str) {
     let shape = (problem.axes.map(|axis| axis.kernel), problem.axes.map(|axis| axis.stride));
     let needs = [
-        (SHAPES.contains(&shape), "3x3 or 5x5 at stride 1 or 2, 7x7, or 7x3 at stride 2x1"),
+        (
+            SHAPES.contains(&shape) || (shape == ([1, 3], [1, 1]) && !problem.is_nhwc()),
+            "3x3 or 5x5 at stride 1 or 2, 7x7, 7x3 at stride 2x1, or 1x3 in NCHW",
+        ),
         (
             !problem.is_nhwc() || nhwc_vector(problem) * bytes_of(problem.kind) >= 4,
             "NHWC halves in aligned pairs",
@@ -33,7 +41,7 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {
         return;
     }
     if !problem.is_nhwc() {
-        return list.offer(nchw(problem), REASON);
+        return list.offer(nchw(problem), reason);
     }
     // Seven columns divide the usual maps.
     let large = [
@@ -55,7 +63,7 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {
         (2, 25) => vec![(small, 2), (large, 2)],
         (bytes, _) => vec![(large, 4 / bytes)],
     };
-    list.offer(tiles.into_iter().filter_map(|(tile, vector)| nhwc(problem, tile, vector)), REASON);
+    list.offer(tiles.into_iter().filter_map(|(tile, vector)| nhwc(problem, tile, vector)), reason);
 }
 
 /// Whether it is the dgrad of a strided convolution, whose results lie closer together than its source.
@@ -94,11 +102,6 @@ fn along(problem: &DepthwiseProblem, axis: Axis, results: i64) -> (StencilAxis, 
     )
 }
 
-/// The smallest number from `value` on that leaves this remainder.
-fn round_to(value: i64, remainder: i64, modulus: i64) -> i64 {
-    value + (remainder - value).rem_euclid(modulus)
-}
-
 fn nchw(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
     let ([y, x], bytes) = (problem.axes, bytes_of(problem.kind));
     // Seven rows divide the usual maps, and spread a large window over more results.
@@ -108,7 +111,9 @@ fn nchw(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
     let [y_span, y_count, x_span, x_count, offset] =
         [y.span, y.count, x.span, x.count, (-x.lead).rem_euclid(4)].map(i64::from);
 
-    let (most_elements, across) = ((24 << 10) / bytes, even_piece(x_count, 128 / x_advance));
+    // Without a halo above and below, a few long rows fill a block as well as a square does.
+    let widest = (128 / x_advance).max(if y.taps == 1 { STENCIL_THREADS / y_count } else { 0 });
+    let (most_elements, across) = ((24 << 10) / bytes, even_piece(x_count, widest));
     let columns = round_up(offset + (across - 1) * x_advance + x_span, 4);
     // These remainders spread the threads of narrow tiles over the banks.
     let pitch = round_to(columns, 4, 8);

@@ -1,6 +1,6 @@
 //! The configs for any kernel size at stride 1: `toeplitz.cu` and `sliding.cu` in `csrc/kernels/depthwise`.
 
-use super::problem::{DepthwiseProblem, SOURCE, TARGET};
+use super::problem::{DepthwiseProblem, MOST_SHARED, SOURCE, TARGET};
 use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::Configs;
 use crate::kernels::conv::Pass;
@@ -10,26 +10,52 @@ use crate::sys::abi::depthwise::{
     TOEPLITZ_WGRAD_WARPS, ToeplitzTiling,
 };
 
-/// It fits every card, and leaves room for two blocks on an SM of Hopper.
-const MOST_SHARED: i64 = 96 << 10;
+/// The thresholds are those that lost least in timings of each config of 1,500 random layers on an H100.
+pub fn is_best(problem: &DepthwiseProblem) -> bool {
+    if bytes_of(problem.kind) == 4 {
+        return problem.taps() >= 256;
+    }
+    // The taps, less for part-filled tiles and for rows of single halves.
+    let (sides @ [height, width], side) = (problem.sides(TARGET), toeplitz_side(problem));
+    let tiled: i64 = sides.iter().map(|&size| round_up(size, side)).product();
+    let taps = problem.taps() as f64 * (height * width) as f64 / tiled as f64 / (1 + width % 2) as f64;
+    let is_wgrad = problem.pass == Pass::Wgrad;
+    let least = match (problem.is_nhwc(), is_wgrad) {
+        (false, false) => 20.0,
+        (false, true) => 32.0,
+        (true, _) => 72.0,
+    };
+    // Wgrad gives each row of taps to a warp.
+    taps >= least && !(is_wgrad && problem.kernel()[0] < 4)
+}
 
 pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, reason: &'static str) {
     let is_half = bytes_of(problem.kind) == 2;
     let kernel = if is_half { "depthwise toeplitz" } else { "depthwise sliding" };
     let needs = [
+        (is_half || (problem.pass == Pass::Wgrad && !problem.is_nhwc()), "wgrad in NCHW"),
         (problem.axes.iter().all(|axis| axis.stride == 1), "stride 1"),
         (problem.axes.iter().all(|axis| axis.kernel <= 256), "a kernel of at most 256x256"),
     ];
     if list.admits(kernel, needs) {
-        let config = if is_half { toeplitz(problem) } else { sliding(problem) };
+        let config = match (is_half, problem.is_nhwc()) {
+            (true, true) => toeplitz(&problem.in_nchw())
+                .map(|config| DepthwiseConfig { kernel: Kernel::ThroughNchw, ..config }),
+            (true, false) => toeplitz(problem),
+            (false, _) => sliding(problem),
+        };
         list.admits(kernel, [(config.is_some(), "a window that fits shared memory")]);
         list.offer(config, reason);
     }
 }
 
+fn toeplitz_side(problem: &DepthwiseProblem) -> i64 {
+    if problem.sides(TARGET).iter().any(|&side| side <= 16) { 16 } else { 32 }
+}
+
 fn toeplitz(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
     let ([height, width], [kh, kw]) = (problem.sides(TARGET), problem.kernel());
-    let side = if height.min(width) <= 16 { 16 } else { 32 };
+    let side = toeplitz_side(problem);
     // Eight more columns keep the rows of a matrix on different banks.
     let stage = |rows, columns, image| {
         Stage::new([rows, columns], columns + 8, rows * (columns + 8), problem.row_vector(image, 0))
@@ -75,7 +101,7 @@ fn toeplitz(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
 
 fn sliding(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
     const TILE: i64 = 32;
-    let (sides, [kh, kw], is_wgrad) = (problem.sides(TARGET), problem.kernel(), problem.pass == Pass::Wgrad);
+    let (sides, [kh, kw]) = (problem.sides(TARGET), problem.kernel());
     let [height, width] = sides.map(|side| round_up(even_piece(side, TILE), RUN));
     let (tiles_down, tiles_across) = (ceil_div(sides[0], height), ceil_div(sides[1], width));
     let kernel_width = round_up(kw, RUN);
@@ -88,35 +114,25 @@ fn sliding(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
         window_size,
         problem.row_vector(SOURCE, problem.padding(problem.axes[1])),
     );
-    let factors = if is_wgrad {
-        Stage::new([height, width], width, height * width, problem.row_vector(TARGET, 0))
-    } else {
-        Stage::new([0; 2], kernel_width, kh * kernel_width, 0)
-    };
-    let (runs, row_groups) =
-        if is_wgrad { (kernel_width / RUN, ceil_div(kh, 8)) } else { (width / RUN, height / 8) };
+    let grads = Stage::new([height, width], width, height * width, problem.row_vector(TARGET, 0));
+    let (runs, row_groups) = (kernel_width / RUN, ceil_div(kh, 8));
     let sharers = 8 * runs * row_groups;
-    let slices = (if is_wgrad { 256 } else { 128 } / sharers).max(1);
-    let planes = even_piece(problem.batch, if is_wgrad { TILE * TILE / (height * width) } else { slices });
+    let slices = (256 / sharers).max(1);
+    let planes = even_piece(problem.batch, TILE * TILE / (height * width));
     let planes = (MOST_SHARED / 8 / window_size).clamp(1, planes);
 
     let tasks = ceil_div(problem.batch, planes) * tiles_across * tiles_down;
-    let threads = round_up(sharers * if is_wgrad { slices } else { planes }, 32);
-    let factor_size = i64::from(factors.plane_pitch) * if is_wgrad { planes } else { 1 };
-    let shared = 4 * (planes * window_size + factor_size).max(RUN * threads);
+    let threads = round_up(sharers * slices, 32);
+    let shared = 4 * (planes * (window_size + height * width)).max(RUN * threads);
     if threads > SLIDING_THREADS || shared > MOST_SHARED || tasks * problem.groups > i32::MAX.into() {
         return None;
     }
-    let splits = if is_wgrad {
-        problem.splits(tasks, problem.groups, 2 * SLIDING_THREADS / threads, 4)
-    } else {
-        tasks
-    };
+    let splits = problem.splits(tasks, problem.groups, 2 * SLIDING_THREADS / threads, 4);
     let [height, width, planes, tiles_across, tiles_down, runs, row_groups, slices] =
         small([height, width, planes, tiles_across, tiles_down, runs, row_groups, slices]);
     let tiling = SlidingTiling {
         window,
-        factors,
+        grads,
         height,
         width,
         planes,

@@ -52,8 +52,14 @@ pub struct NormConfig {
 
 impl fmt::Display for NormConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let schedule = ["nchw", "resident", "columns", "cooperative-columns"][self.tiling.schedule as usize];
-        write!(f, "batch-norm {schedule} vector={} splits={}", self.tiling.vector, self.tiling.splits)
+        let Tiling { schedule, vector, splits, grid, .. } = self.tiling;
+        let name = ["nchw", "resident", "columns", "cooperative-columns", "whole-columns"][schedule as usize];
+        match schedule {
+            Schedule::WholeColumns => {
+                write!(f, "batch-norm {name} vector={vector} width={}", grid.threads[0])
+            }
+            _ => write!(f, "batch-norm {name} vector={vector} splits={splits}"),
+        }
     }
 }
 
@@ -61,13 +67,20 @@ impl Problem for NormProblem {
     type Config = NormConfig;
 
     fn configs(&self, list: &mut Configs<NormConfig>) {
-        let [outer, _, inner] = self.sizes;
+        // The thresholds here come from timings of each config of 400 random layers on an H100.
+        let ([outer, channels, inner], splits) = (self.sizes, self.channel_splits());
+        let has_few_rows = outer <= 1600 && (outer >= 16 || channels > 2048);
+        if has_few_rows {
+            self.offer_whole_columns(list, "the rows are few, so no block need wait for another");
+        }
         let run = inner * bytes_of(self.kind);
-        let has_short_runs = run < 128 || (run < 4096 && inner % 4 != 0);
+        // By columns the sums take three launches, where a block with a whole channel needs one.
+        let is_small = splits == 1 && outer * channels * inner <= 1 << 21;
+        let is_worth_launches = !self.sums || inner == 1 || (inner < 256 && !is_small);
+        let has_short_runs = (run < 128 || (run < 4096 && inner % 4 != 0)) && is_worth_launches;
         if has_short_runs && list.admits("batch-norm columns", [(outer >= 16, "16 rows or more")]) {
             self.offer_columns(list, "a channel's runs are too short or too ragged for vectors");
         }
-        let splits = self.channel_splits();
         for vector in self.alignment.vectors(self.kind, inner) {
             if self.sums && self.maps {
                 list.offer(
@@ -79,6 +92,9 @@ impl Problem for NormProblem {
         }
         if !has_short_runs && outer >= 16 {
             self.offer_columns(list, "it is made for shorter runs");
+        }
+        if !has_few_rows && outer <= 1 << 12 {
+            self.offer_whole_columns(list, "it is made for 16 to 1,600 rows");
         }
     }
 }
@@ -112,16 +128,40 @@ impl NormProblem {
         NormConfig { tiling, partials: per_channel * channels }
     }
 
+    fn offer_whole_columns(&self, list: &mut Configs<NormConfig>, reason: &'static str) {
+        let [outer, channels, inner] = self.sizes;
+        if inner != 1 || !self.sums || !self.maps {
+            return;
+        }
+        let config = |vector: i64| {
+            // As narrow as lets a thread load its rows in one go, or as fills the card.
+            let vectors = channels / vector;
+            let width = (4 * COLUMN_THREADS / outer).max(vectors / TUNED_SMS).clamp(2, 32).min(vectors);
+            let grid = Grid::new(ceil_div(vectors, width), [width, COLUMN_THREADS / width], 0);
+            self.config(Schedule::WholeColumns, vector, 1, grid)
+        };
+        list.offer(self.column_vectors().into_iter().map(config), reason);
+    }
+
+    /// Best first. What a thread does once for each of its columns outweighs the wider loads, unless the data is large.
+    fn column_vectors(&self) -> Vec<i64> {
+        let [outer, channels, inner] = self.sizes;
+        let mut vectors: Vec<_> = self.alignment.vectors(self.kind, channels * inner).collect();
+        if vectors[0] == 8 && self.sums && outer * channels * inner <= 6 << 20 {
+            vectors.swap(0, 1);
+        }
+        vectors
+    }
+
     fn offer_columns(&self, list: &mut Configs<NormConfig>, reason: &'static str) {
         let [outer, channels, inner] = self.sizes;
-        let row_bytes = channels * inner * bytes_of(self.kind);
-        let rows_at_once = COLUMN_THREADS / ceil_div(row_bytes, 16).min(32);
-        // Two blocks fit an SM. A thread's f32 sums stay short, and the partial sums smaller than the input.
-        let splits = (2 * TUNED_SMS / ceil_div(row_bytes, 512)).max(outer / (rows_at_once * 4096));
-        let splits = splits.clamp(1, ceil_div(outer, 8 * rows_at_once).min(outer / 16));
-        for vector in self.alignment.vectors(self.kind, channels * inner) {
+        for vector in self.column_vectors() {
             let vectors = channels * inner / vector;
             let (across, width) = (ceil_div(vectors, 32), ceil_div(vectors, ceil_div(vectors, 32)));
+            // Two blocks fit an SM. A thread's f32 sums stay short, and the partial sums smaller than the input.
+            let rows_at_once = COLUMN_THREADS / vectors.min(32);
+            let splits = (2 * TUNED_SMS / across).max(outer / (rows_at_once * 4096));
+            let splits = splits.clamp(1, ceil_div(outer, 8 * rows_at_once).min(outer / 16));
             let grid = Grid::new(across * splits, [width, COLUMN_THREADS / width], 0);
             if self.sums && self.maps && inner == 1 && grid.blocks <= 2 * i64::from(self.card.sms) {
                 let config = self.config(Schedule::CooperativeColumns, vector, splits, grid);

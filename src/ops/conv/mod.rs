@@ -14,6 +14,7 @@ use crate::kernels::conv::Conv;
 use crate::kernels::{depthwise, elementwise};
 use crate::tensor::check::has_kind_and_shape;
 use crate::tensor::layout::Layout;
+use crate::tensor::views::followed_by_axes;
 use crate::tensor::wanted::{self, Wanted};
 use crate::tensor::window::Window;
 
@@ -169,7 +170,7 @@ pub fn forward_on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &m
     if !conv.is_depthwise {
         return dense_launches(conv)?.forward(conv.x, conv.weight, bias, relu, y);
     }
-    depthwise::forward(&conv.geometry()?, conv.x, conv.weight, bias, y)?;
+    depthwise::forward(&conv.geometry()?.into(), false, [conv.x, conv.weight], bias, y)?;
     if relu { elementwise::apply("relu(a)", y, y) } else { Ok(()) }
 }
 
@@ -177,7 +178,7 @@ pub fn backward_on_cuda(conv: &ConvCall, grad: &Tensor, gradients: Gradients) ->
     let (tensors, gradients @ [by_x, by_weight, by_bias]) =
         ([grad, conv.x, conv.weight], gradients.each_ref().map(Option::as_ref));
     if conv.is_depthwise {
-        return depthwise::backward(&conv.geometry()?, tensors, gradients);
+        return depthwise::backward(&conv.geometry()?.into(), false, tensors, gradients);
     }
     if let Some(by_bias) = by_bias {
         elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
@@ -297,35 +298,41 @@ impl Operator for ConvBackward {
         Self::run(args, outputs, backward_on_cuda)
     }
 
-    /// Each gradient is linear in `grad`, and in the other of x and the weight.
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (args, window, groups) = (pass.args(), Window::of(pass.args())?, Self::groups(pass.args())?);
-        let (grad, x, weight) = (args.tensor("grad")?, args.tensor("x")?, args.tensor("weight")?);
-        let incoming: Vec<_> =
-            (0..3).map_while(|index| pass.grad(index).ok().map(Tensor::shallow_clone)).collect();
-        let [by_x, by_weight, by_bias] = wanted::spread(args, &incoming)?;
-
+        let (window, groups) = (Window::of(pass.args())?, Self::groups(pass.args())?);
         let convolve = |x: &Tensor, weight: &Tensor| match groups {
             Some(groups) => f_conv2d(x, weight, None, Conv2dOptions { window, groups, relu: false }),
             None => f_depthwise_conv2d(x, weight, None, window),
         };
-        let by_grad = || {
-            let terms = [
-                by_x.as_ref().map(|by_x| convolve(by_x, weight)),
-                by_weight.as_ref().map(|by_weight| convolve(x, by_weight)),
-                by_bias.map(|by_bias| Ok(by_bias.f_view([-1, 1, 1])?.f_expand_as(grad)?)),
-            ];
-            terms.into_iter().flatten().reduce(|a, b| super::primitives::arithmetic::f_add(&a?, &b?))
-        };
-        let (needs_x, needs_weight) = (pass.needs("x")?, pass.needs("weight")?);
-        let results = [
-            ("grad", pass.needs("grad")?.then(by_grad).flatten()),
-            ("x", by_weight.filter(|_| needs_x).map(|by| one_gradient([grad, x, &by], window, groups, 0))),
-            (
-                "weight",
-                by_x.filter(|_| needs_weight).map(|by| one_gradient([grad, &by, weight], window, groups, 1)),
-            ),
-        ];
-        set_some(pass, results)
+        second_derivative(pass, convolve, |tensors, index| one_gradient(tensors, window, groups, index))
     }
+}
+
+/// The backward pass of a convolution's backward operator, whose gradients are each linear in `grad`, and in the other
+/// of x and the weight. `gradient` is as [`one_gradient`].
+pub(super) fn second_derivative(
+    pass: &mut Backward,
+    convolve: impl Fn(&Tensor, &Tensor) -> Result<Tensor>,
+    gradient: impl Fn([&Tensor; 3], usize) -> Result<Tensor>,
+) -> Result<()> {
+    let args = pass.args();
+    let (grad, x, weight) = (args.tensor("grad")?, args.tensor("x")?, args.tensor("weight")?);
+    let incoming: Vec<_> =
+        (0..3).map_while(|index| pass.grad(index).ok().map(Tensor::shallow_clone)).collect();
+    let [by_x, by_weight, by_bias] = wanted::spread(args, &incoming)?;
+    let by_grad = || {
+        let terms = [
+            by_x.as_ref().map(|by_x| convolve(by_x, weight)),
+            by_weight.as_ref().map(|by_weight| convolve(x, by_weight)),
+            by_bias.map(|by_bias| Ok(followed_by_axes(&by_bias, grad.dim() - 2)?.f_expand_as(grad)?)),
+        ];
+        terms.into_iter().flatten().reduce(|a, b| super::primitives::arithmetic::f_add(&a?, &b?))
+    };
+    let (needs_x, needs_weight) = (pass.needs("x")?, pass.needs("weight")?);
+    let results = [
+        ("grad", pass.needs("grad")?.then(by_grad).flatten()),
+        ("x", by_weight.filter(|_| needs_x).map(|by| gradient([grad, x, &by], 0))),
+        ("weight", by_x.filter(|_| needs_weight).map(|by| gradient([grad, &by, weight], 1))),
+    ];
+    set_some(pass, results)
 }

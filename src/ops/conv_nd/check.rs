@@ -3,9 +3,12 @@
 use tch::{Kind, Tensor};
 
 use crate::Result;
-use crate::dispatch::{Args, Dim, Dims};
+use crate::dispatch::{Args, Dim, Dims, sizes};
 use crate::error::require;
+use crate::kernels::conv::Geometry;
+use crate::kernels::depthwise::Shape;
 use crate::ops::conv::check::{MAX_COUNT, check_groups};
+use crate::sys::abi::index::Axis;
 use crate::tensor::check;
 use crate::tensor::layout::Layout;
 use crate::tensor::window::{MAX_EXTENT, Window};
@@ -81,6 +84,7 @@ pub struct ConvNdCall<'a> {
     pub x: Tensor,
     pub weight: &'a Tensor,
     pub has_batch: bool,
+    pub is_transposed: bool,
     pub kind: Kind,
     pub layout: Layout,
     pub slides: Vec<Slide>,
@@ -93,7 +97,12 @@ pub struct ConvNdCall<'a> {
 impl<'a> ConvNdCall<'a> {
     /// Checks `x`, `weight` and the geometry.
     pub fn of(args: &'a Args, is_transposed: bool) -> Result<Self> {
-        let (x, weight, groups) = (args.tensor("x")?, args.tensor("weight")?, args.int("groups")?);
+        Self::with_input(args, args.tensor("x")?, is_transposed)
+    }
+
+    /// libtorch's operators have the same arguments, but for the input's name.
+    pub fn with_input(args: &'a Args, x: &Tensor, is_transposed: bool) -> Result<Self> {
+        let (weight, groups) = (args.tensor("weight")?, args.int("groups")?);
         let kind = check::floating("x", x)?;
         check::has_kind("weight", weight, kind)?;
         let form = if is_transposed { "[C, filters / groups, …]" } else { "[filters, C / groups, …]" };
@@ -138,11 +147,52 @@ impl<'a> ConvNdCall<'a> {
 
         let x = if has_batch { x.shallow_clone() } else { x.f_unsqueeze(0)? };
         let layout = Layout::of_conv(&x, channels, weight)?;
-        Ok(Self { x, weight, has_batch, kind, layout, slides, channels, filters, groups, output_shape })
+        Ok(Self {
+            x,
+            weight,
+            has_batch,
+            is_transposed,
+            kind,
+            layout,
+            slides,
+            channels,
+            filters,
+            groups,
+            output_shape,
+        })
     }
 
     pub fn is_depthwise(&self) -> bool {
         self.groups == self.channels && self.groups > 1
+    }
+
+    /// The stride, the padding, the output padding and the dilation.
+    pub fn lists(&self) -> [Vec<i64>; 4] {
+        let values = |slide: &Slide| [slide.stride, slide.padding, slide.output_padding, slide.dilation];
+        [0, 1, 2, 3].map(|list| self.slides.iter().map(|slide| values(slide)[list]).collect())
+    }
+
+    /// For the kernels. It fixes symbolic sizes, and so is not for a shape rule.
+    pub fn depthwise_shape(&self) -> Result<Shape> {
+        let (mut axes, multiplier) = ([Axis::untouched(1); 3], self.filters / self.groups);
+        let taps = self.slides.iter().fold(multiplier, |taps, slide| taps.saturating_mul(slide.kernel));
+        require!(taps <= MAX_COUNT, "weight", "at most {MAX_COUNT} values for each channel", taps);
+        let sides = sizes(&self.x)?;
+        for (i, slide) in self.slides.iter().enumerate() {
+            let (from, to) = (sides[2 + i].get()?, self.output_shape[2 + i].get()?);
+            let (size, outputs) = if self.is_transposed { (to, from) } else { (from, to) };
+            let padded = size.saturating_add(2 * slide.padding);
+            require!(padded <= MAX_EXTENT, "x", "padded sides of at most {MAX_EXTENT}", padded);
+            let [size, kernel, stride, padding, dilation, outputs] =
+                [size, slide.kernel, slide.stride, slide.padding, slide.dilation, outputs].map(|n| n as i32);
+            axes[3 - self.slides.len() + i] = Axis { size, kernel, stride, padding, dilation, outputs };
+        }
+        let ([depth, axes @ ..], batch) = (axes, sides[0].get()?);
+        let (channels, filters) = if self.is_transposed { (multiplier, 1) } else { (1, multiplier) };
+        Ok(Shape {
+            geometry: Geometry { batch, groups: self.groups, channels, filters, axes, layout: self.layout },
+            depth,
+        })
     }
 
     pub fn bias<'b>(&self, args: &'b Args) -> Result<Option<&'b Tensor>> {

@@ -1,4 +1,4 @@
-//! Every rank as 2D convolutions. A line is an image of one row. In a volume each slice is a sample, and the taps along
+//! Dense convolutions of every rank as 2D ones. A line is an image of one row. In a volume each slice is a sample, and the taps along
 //! the depth are more channels: im2col gathers them for a convolution, and col2im sums them for a transposed one.
 
 use tch::Tensor;
@@ -6,10 +6,8 @@ use tch::Tensor;
 use super::check::{ConvNdCall, Slide};
 use crate::dispatch::{Dim, empty, sizes};
 use crate::ops::Builtin;
-use crate::ops::conv::{f_conv2d, f_depthwise_conv2d, one_gradient};
+use crate::ops::conv::{f_conv2d, one_gradient};
 use crate::ops::im2col::{Col2im, f_im2col};
-use crate::ops::map::f_map;
-use crate::ops::primitives::arithmetic::f_sum;
 use crate::tensor::layout::Layout;
 use crate::tensor::views::{expand, followed_by_axes, unflatten};
 use crate::{Conv2dOptions, Result, Window};
@@ -50,17 +48,8 @@ pub fn volumetric(conv: &ConvNdCall, [x, weight]: [&Tensor; 2]) -> Result<Tensor
     let columns = f_im2col(&x.f_flatten(3, 4)?, [depth.kernel, 1], Window::from([depth, Slide::NONE]))?;
     let slices = columns.f_flatten(1, 3)?.f_transpose(1, 2)?.f_flatten(0, 1)?;
     let slices = unflatten(&slices, 2, &shape[3..])?;
-    let y = if conv.is_depthwise() {
-        // Not as groups of kd channels, whose kernels may round to TF32.
-        let multiplier = conv.filters / conv.channels;
-        let taps = weight.f_unflatten(0, [conv.channels, multiplier])?.f_transpose(1, 3)?.f_flatten(0, 3)?;
-        let terms = f_depthwise_conv2d(&slices, &taps.f_unsqueeze(1)?, None, window_2d)?;
-        let terms = unflatten(&terms, 1, &[conv.channels, depth.kernel, multiplier].map(Dim::from))?;
-        f_sum(&terms, &[2], false)?.f_flatten(1, 2)?
-    } else {
-        let options = Conv2dOptions { window: window_2d, groups: conv.groups, relu: false };
-        f_conv2d(&slices, &weight.f_flatten(1, 2)?, None, options)?
-    };
+    let options = Conv2dOptions { window: window_2d, groups: conv.groups, relu: false };
+    let y = f_conv2d(&slices, &weight.f_flatten(1, 2)?, None, options)?;
     Ok(unflatten(&y, 0, &[shape[0].clone(), conv.output_shape[2].clone()])?.f_transpose(1, 2)?)
 }
 
@@ -76,13 +65,7 @@ fn transposed_images(conv: &ConvNdCall, x: &Tensor, weight: &Tensor) -> Result<T
     let distinct = if conv.layout == Layout::ChannelsLast { filters.clone() } else { 1.into() };
     let unread = followed_by_axes(&empty(x, &[distinct], kind)?, 2)?;
     let unread = expand(&unread, &[shape[0].clone(), filters, height, width])?;
-    if !conv.is_depthwise() || each == 1 {
-        return one_gradient([x, &unread, weight], planar_window(conv), Some(conv.groups), 0);
-    }
-    // Each filter gets its own copy of its channel. As groups of several, they might round to TF32.
-    let copies = f_map("a", &[x.f_unsqueeze(2)?, empty(x, &[each, 1, 1].map(Dim::from), kind)?])?;
-    let tensors = [&copies.f_flatten(1, 2)?, &unread, &weight.f_flatten(0, 1)?.f_unsqueeze(1)?];
-    one_gradient(tensors, planar_window(conv), None, 0)
+    one_gradient([x, &unread, weight], planar_window(conv), Some(conv.groups), 0)
 }
 
 pub fn transposed(conv: &ConvNdCall, [x, weight]: [&Tensor; 2]) -> Result<Tensor> {

@@ -1,10 +1,12 @@
-//! Convolutions and transposed convolutions in 1D, 2D and 3D, as composites of the 2D operators.
+//! Convolutions and transposed convolutions in 1D, 2D and 3D, as composites of the depthwise and the 2D operators.
 
 pub mod check;
+pub mod depthwise;
 mod lowering;
 mod options;
 
 use check::ConvNdCall;
+use depthwise::Form;
 pub use options::{ConvOptions, ConvTransposeOptions};
 use tch::Tensor;
 
@@ -89,12 +91,18 @@ pub(super) fn convolve(
     residual: Option<&Tensor>,
     activation: Activation,
 ) -> Result<Tensor> {
+    let own = [&conv.x, conv.weight];
+    let bare = |tensors: [&Tensor; 2]| match conv.slides.len() {
+        3 if conv.is_depthwise() => Form::of(conv).convolve(tensors, None),
+        3 => lowering::volumetric(conv, tensors),
+        _ => lowering::planar(conv, tensors, None, false),
+    };
     match (conv.slides.len(), residual, activation) {
-        (3, ..) => in_steps(conv, |wide| lowering::volumetric(conv, wide), [bias, residual], activation),
-        (_, None, Activation::None | Activation::Relu) => {
-            lowering::planar(conv, [&conv.x, conv.weight], bias, activation == Activation::Relu)
+        (3, None, Activation::None) if conv.is_depthwise() => Form::of(conv).convolve(own, bias),
+        (1 | 2, None, Activation::None | Activation::Relu) => {
+            lowering::planar(conv, own, bias, activation == Activation::Relu)
         }
-        _ => in_steps(conv, |wide| lowering::planar(conv, wide, None, false), [bias, residual], activation),
+        _ => in_steps(conv, bare, [bias, residual], activation),
     }
 }
 
@@ -121,8 +129,10 @@ impl Operator for ConvTranspose {
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let conv = ConvNdCall::of(args, true)?;
-        let (bias, has_copies) = (conv.bias(args)?, conv.is_depthwise() && conv.filters > conv.channels);
-        let y = if bias.is_some() || has_copies || conv.slides.len() == 3 {
+        let bias = conv.bias(args)?;
+        let y = if conv.is_depthwise() {
+            Form::of(&conv).convolve([&conv.x, conv.weight], bias)?
+        } else if bias.is_some() || conv.slides.len() == 3 {
             in_steps(&conv, |wide| lowering::transposed(&conv, wide), [bias, None], Activation::None)?
         } else {
             lowering::transposed(&conv, [&conv.x, conv.weight])?

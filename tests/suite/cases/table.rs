@@ -134,6 +134,7 @@ table! {
     }
     medium {
         batch_norm_7 = batch_norm(&[37, 24, 7, 7], 1, "affine residual relu");
+        batch_norm_few_rows = batch_norm(&[3, 724, 2, 2], 1, "affine relu");
         batch_norm_middle_axis = batch_norm(&[3, 6, 5, 4, 2], 3, "");
         batch_norm_rank_9 = batch_norm(&[2, 3, 2, 2, 2, 2, 2, 2, 2], 1, "affine");
         conv2d_dense = conv2d(&[3, 64, 14, 14], 64, [3, 3], window([1, 1], [1, 1], [1, 1]), 1, "bias relu");
@@ -166,6 +167,17 @@ table! {
         depthwise_large_padding = depthwise(&[2, 2, 20, 24], 1, [8, 10], window([1, 1], [0, 45], [1, 1]), true);
         depthwise_multiplier = depthwise(&[5, 13, 17, 19], 3, [4, 3], window([3, 2], [2, 3], [2, 4]), true);
         depthwise_one_channel = depthwise(&[2, 1, 17, 19], 4, [3, 3], Default::default(), true);
+        depthwise_7_stride = depthwise_same(&[2, 24, 23, 30], [7, 7], [2, 2]);
+        depthwise_dilated = depthwise(&[2, 16, 24, 19], 1, [5, 5], window([1, 1], [4, 4], [2, 2]), true);
+        depthwise_far_taps = depthwise(&[2, 11, 33, 33], 1, [3, 3], window([1, 1], [12, 12], [12, 12]), false);
+        depthwise_1d_3 = conv(&[5, 6, 72], 6, geometry(&[[3, 1, 1, 1]], 6), "bias");
+        depthwise_1d_31 = conv(&[9, 16, 150], 16, geometry(&[[31, 1, 15, 1]], 16), "bias");
+        depthwise_3d_3 = conv(&[2, 12, 7, 10, 14], 12, geometry(&[[3, 1, 1, 1]; 3], 12), "bias");
+        depthwise_3d_phases = conv(&[2, 4, 9, 11, 13], 8, geometry(&[[5, 2, 2, 1], [3, 3, 2, 2], [4, 2, 3, 2]], 4), "");
+        depthwise_up_3 = conv_transpose(&[2, 8, 9, 12], 8, geometry(&[[3, 2, 1, 1, 1]; 2], 8), true);
+        depthwise_up_4 = conv_transpose(&[2, 16, 9, 12], 16, geometry(&[[4, 2, 1, 1]; 2], 16), true);
+        depthwise_up_1d = conv_transpose(&[3, 4, 40], 8, geometry(&[[19, 3, 5, 1, 2]], 4), true);
+        depthwise_up_3d = conv_transpose(&[2, 3, 4, 5, 6], 6, geometry(&[[2, 2, 0, 1, 0], [3, 1, 1, 3, 2], [3, 2, 1, 1, 0]], 3), true);
         depthwise_3_stride_vectors = depthwise_same(&[2, 12, 17, 22], [3, 3], [2, 2]);
         im2col_stem = im2col(&[3, 3, 30, 32], [7, 7], window([2, 2], [3, 3], [1, 1]));
         im2col_dilated = im2col(&[1, 9, 29, 37], [4, 5], window([4, 3], [7, 2], [6, 2]));

@@ -1,0 +1,94 @@
+//! libtorch's convolutions. Every form of the forward pass ends in `_convolution`, which traced models call directly.
+
+mod call;
+pub mod features;
+
+use call::{Call, backward_call, forward_call};
+use features::problem;
+use tch::Device;
+
+use super::{INPUT, Pass, Route, crossed, describe, output_mask};
+use crate::Result;
+use crate::accelerate::rule;
+use crate::cuda::{DeviceGuard, Tf32};
+use crate::dispatch::{Args, Intercepted, Outputs, Value, empty, sizes};
+use crate::kernels::Target;
+use crate::ops::conv::check::ConvCall;
+use crate::tensor::check::has_kind_and_shape;
+
+pub const FORWARD: Route = Route {
+    operator: "aten::_convolution",
+    layer,
+    passes: |_| Ok(vec![Pass::Forward]),
+    problem: |args, pass, card| {
+        let (conv, bias) = (forward_call(args)?, args.optional_tensor("bias")?);
+        bias.map(|bias| has_kind_and_shape("bias", bias, conv.kind(), &conv.output_shape()[1..2]))
+            .transpose()?;
+        problem(&conv, pass, card, bias.is_some(), &[conv.x()])
+    },
+    serve: |_, args, _| {
+        let conv = forward_call(args)?;
+        let mut y = conv.layout().empty(conv.x(), conv.output_shape(), conv.kind())?;
+        conv.forward(args.optional_tensor("bias")?, &mut y)?;
+        Ok(vec![Some(y)])
+    },
+};
+
+pub const BACKWARD: Route = Route {
+    operator: "aten::convolution_backward",
+    layer,
+    passes: |args| {
+        let asked = [Pass::Dgrad, Pass::Wgrad].into_iter().zip(output_mask(args)?);
+        Ok(asked.filter_map(|(pass, is_asked)| is_asked.then_some(pass)).collect())
+    },
+    problem: |args, pass, card| {
+        let ((conv, _), grad) = (backward_call(args)?, args.tensor("grad_output")?);
+        has_kind_and_shape("grad_output", grad, conv.kind(), conv.output_shape())?;
+        match pass {
+            Pass::Dgrad => problem(&conv, pass, card, false, &[grad]),
+            _ => problem(&conv, pass, card, output_mask(args)?[2], &[grad, conv.x()]),
+        }
+    },
+    serve: backward,
+};
+
+/// The rule's verdict on a call that does not come through libtorch's operator.
+pub fn is_forward_faster(conv: ConvCall, has_bias: bool) -> Result<bool> {
+    let Device::Cuda(index) = conv.x.device() else { return Ok(false) };
+    let (_device, allows_tf32) = (DeviceGuard::enter(index as i32)?, Some(Tf32::switches()?.convolution));
+    let (card, conv) = (Target::on(conv.x.device())?.card, Call::Planar(ConvCall { allows_tf32, ..conv }));
+    Ok(rule::judge(&problem(&conv, Pass::Forward, &card, has_bias, &[conv.x()])?, Pass::Forward, &card).0)
+}
+
+fn layer(args: &Args) -> Result<String> {
+    let operator = if args.bool("transposed")? { "conv-transpose" } else { "conv" };
+    let (x, weight) = (describe(args.tensor(INPUT)?)?, crossed(&args.tensor("weight")?.size()));
+    let mut text = format!("{operator} {x}, weight {weight}");
+    for (name, default) in [("stride", 1), ("padding", 0), ("dilation", 1)] {
+        let values = args.ints(name)?;
+        if values.iter().any(|&value| value != default) {
+            text += &format!(", {name} {}", crossed(&values));
+        }
+    }
+    let groups = args.int("groups")?;
+    Ok(if groups == 1 { text } else { format!("{text}, groups {groups}") })
+}
+
+fn backward(call: &Intercepted, args: &Args, ours: &[Pass]) -> Result<Outputs> {
+    let ((conv, weight_layout), grad) = (backward_call(args)?, args.tensor("grad_output")?);
+    let (asked, has_wgrad) = (output_mask(args)?, ours.contains(&Pass::Wgrad));
+    let served = [ours.contains(&Pass::Dgrad), has_wgrad, has_wgrad && asked[2]];
+    let (x, kind) = (conv.x(), conv.kind());
+    let gradients = [
+        served[0].then(|| conv.layout().empty(x, &sizes(x)?, kind)).transpose()?,
+        served[1].then(|| weight_layout.empty(x, &sizes(args.tensor("weight")?)?, kind)).transpose()?,
+        served[2].then(|| empty(x, &conv.output_shape()[1..2], kind)).transpose()?,
+    ];
+    conv.backward(grad, &gradients)?;
+    if served == asked {
+        return Ok(gradients.into());
+    }
+    let left = asked.iter().zip(served).map(|(asked, served)| *asked && !served).collect();
+    let others = call.run_original("output_mask", Value::Bools(left))?;
+    Ok(gradients.into_iter().zip(others).map(|(ours, other)| ours.or(other)).collect())
+}

@@ -1,0 +1,112 @@
+//! The choice among the depthwise kernels.
+
+use std::fmt;
+
+use super::problem::DepthwiseProblem;
+use super::{gather, general, polyphase, stencil, wide};
+use crate::kernels::choice::{Configs, Problem};
+use crate::kernels::sizes::bytes_of;
+use crate::sys::abi::depthwise::{
+    GatherTiling, Grid, PolyphaseTiling, Reach, SlidingTiling, StencilNchwTiling, StencilNhwcTiling,
+    ToeplitzTiling,
+};
+
+pub enum Kernel {
+    StencilNchw(StencilNchwTiling),
+    StencilNhwc(StencilNhwcTiling),
+    Toeplitz(ToeplitzTiling),
+    Sliding(SlidingTiling),
+    /// Copies the images to NCHW and back, and poses that problem.
+    ThroughNchw,
+    Gather(GatherTiling),
+    Polyphase(Box<PolyphaseTiling>),
+    General([Reach; 3]),
+}
+
+pub struct DepthwiseConfig {
+    pub kernel: Kernel,
+    pub grid: Grid,
+    pub splits: i64,
+}
+
+/// With its estimated microseconds.
+pub type Costed = (f64, DepthwiseConfig);
+
+impl fmt::Display for DepthwiseConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kernel {
+            Kernel::StencilNchw(t) => write!(f, "depthwise stencil {}x{}", t.y.results, t.x.results),
+            Kernel::StencilNhwc(t) => {
+                write!(f, "depthwise stencil {}x{} vector={}", t.y.results, t.x.results, t.vector)
+            }
+            Kernel::Toeplitz(t) => write!(f, "depthwise toeplitz {0}x{0}", t.side),
+            Kernel::Sliding(t) => write!(f, "depthwise sliding {}x{}", t.height, t.width),
+            Kernel::ThroughNchw => f.write_str("depthwise through-nchw"),
+            Kernel::Gather(t) => write!(f, "depthwise gather vector={}", t.vector),
+            Kernel::Polyphase(t) => {
+                let ([depth, height, width], threads) = (t.axes.map(|axis| axis.tile), self.grid.threads[0]);
+                write!(
+                    f,
+                    "depthwise polyphase {depth}x{height}x{width} planes={} threads={threads}",
+                    t.planes
+                )
+            }
+            Kernel::General(_) => f.write_str("depthwise general"),
+        }
+    }
+}
+
+impl Problem for DepthwiseProblem {
+    type Config = DepthwiseConfig;
+
+    fn configs(&self, list: &mut Configs<DepthwiseConfig>) {
+        let is_narrow = (bytes_of(self.kind) < 8, "halves or f32");
+        let is_plain = self.multiplier() == 1 && self.axes.iter().all(|axis| axis.dilation == 1);
+        let needs =
+            [is_narrow, (self.is_planar(), "1D or 2D"), (is_plain, "a multiplier and dilations of 1")];
+        let is_tiled = list.admits("depthwise stencil, toeplitz, sliding", needs);
+        let (is_stencil_best, is_wide_best) = (stencil::is_best(self), wide::is_best(self));
+        if is_tiled && is_stencil_best {
+            stencil::offer(self, list, "it is unrolled for this kernel and stride");
+        }
+        if is_tiled && is_wide_best {
+            wide::offer(self, list, "it is made for so many taps");
+        }
+        if list.admits("depthwise gather, polyphase", [is_narrow]) {
+            self.offer_by_cost(list);
+        }
+        if is_tiled && !is_stencil_best {
+            stencil::offer(self, list, "it is made for wider, aligned rows");
+        }
+        if is_tiled && !is_wide_best {
+            wide::offer(self, list, "it is made for more taps");
+        }
+        list.offer([general::config(self)], "it takes any type and size");
+    }
+}
+
+impl DepthwiseProblem {
+    fn offer_by_cost(&self, list: &mut Configs<DepthwiseConfig>) {
+        let (most, mut costed) = (i32::MAX.into(), vec![]);
+        if list.admits("depthwise gather", [(self.most_elements() <= most, "images of under 2^31 elements")])
+        {
+            costed.extend(gather::configs(self));
+        }
+        let is_near = self
+            .all_axes()
+            .iter()
+            .all(|a| i64::from(a.stride) * i64::from(a.dilation) <= polyphase::MOST_STEP);
+        let needs = [
+            (self.most_elements() / self.batch <= most, "samples of under 2^31 elements"),
+            (is_near, "strides times dilations of at most 4,096"),
+        ];
+        if list.admits("depthwise polyphase", needs) {
+            costed.extend(polyphase::configs(self));
+        }
+        costed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        list.offer(
+            costed.into_iter().map(|(_, config)| config),
+            "it takes any geometry, in the least estimated time",
+        );
+    }
+}
