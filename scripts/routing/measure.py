@@ -1,35 +1,32 @@
-"""Times each pass of real layers on libtorch's kernels and on ours, for fit.py. Needs a GPU, timm and torchvision.
+"""Times each pass of real layers on libtorch's kernels and on ours, for fit.py. Needs a GPU, timm, torchvision and cc.
 
-The layers are drawn from published networks, with other batch sizes, image sizes, types and layouts at random. A time
+The layers are drawn from layers.py, with other batch sizes, image sizes, types and layouts at random. A time
 is the median of graph replays from an emptied L2, with cuDNN autotuned. Each pass adds a line of JSON to the file.
 """
 
 import argparse
+import itertools
 import json
 import math
+import os
 import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from layers import NETWORKS, Layer, layers_by_kind
+from turns import Turns, run_workers
 
 aten, ours = torch.ops.aten, torch.ops.tch_ops
 Step = Callable[[], object]
+# Lets other processes use the GPU meanwhile.
+Aside = Callable[[], AbstractContextManager[None]]
 
-# Names of timm's, or after `tv:` of torchvision's.
-NETWORKS = """resnet18 resnet50d wide_resnet50_2 seresnext26d_32x4d resnext101_32x8d res2net50_26w_4s regnetx_008
-regnety_032 regnetz_b16 densenet169 dla34 hrnet_w18_small inception_v4 legacy_xception vgg11_bn cspresnet50
-ese_vovnet39b repvgg_a2 mobilenetv2_100 mobilenetv3_small_100 mobilenetv4_conv_small mobilenetv4_conv_large
-efficientnet_b2 efficientnetv2_rw_s mnasnet_100 mixnet_l ghostnet_100 rexnet_100 fastvit_t8 mobileone_s1 edgenext_small
-convnext_nano convnextv2_base inception_next_small convmixer_768_32 focalnet_tiny_srf mobilevit_s nasnetalarge
-vit_small_patch16_224 tv:shufflenet_v2_x1_0 tv:squeezenet1_1 tv:googlenet tv:lraspp_mobilenet_v3_large
-tv:deeplabv3_resnet50"""
 BATCHES = [1, 1, 1, 2, 4, 8, 16, 32, 32, 64, 64, 128, 256]
 # The type, whether it is channels-last, and whether TF32 is allowed. The usual ones are listed more often.
 SETTINGS = [
@@ -40,79 +37,26 @@ SETTINGS = [
     (torch.float32, True, True),
     (torch.float32, False, False),
 ]
-MOST_ELEMENTS, MOST_PRODUCTS = 1 << 28, 1 << 37
+MOST_ELEMENTS, MOST_PRODUCTS = 1 << 27, 1 << 36
 
 
-@dataclass(frozen=True, order=True)
-class Layer:
-    """A convolution, or without a weight a batch norm."""
-
-    image: tuple[int, ...]
-    weight: tuple[int, ...] = ()
-    has_bias: bool = False
-    window: tuple[tuple[int, ...], ...] = ()
-    groups: int = 1
-
-    def kind(self) -> str:
-        if not self.weight:
-            return "batch norm"
-        if self.groups > 1:
-            is_plain = self.weight[2:] == (3, 3) and max(self.window[2]) == 1
-            return "grouped" if self.weight[1] > 1 else "depthwise 3x3" if is_plain else "depthwise"
-        return "stem" if self.image[0] <= 4 else "pointwise" if self.weight[2:] == (1, 1) else "dense"
-
-    def resized(self, factor: float) -> "Layer":
-        """A map stays at least as large as a window that fitted it without padding."""
-        least = self.weight[2:] or (1, 1)
-        sides = (max(round(side * factor), min(side, reach)) for side, reach in zip(self.image[1:], least, strict=True))
-        return replace(self, image=(self.image[0], *sides))
-
-
-class Collector(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.layers: set[Layer] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is aten.convolution.default and args[0].dim() == 4 and not args[6]:
-            window = tuple(map(tuple, args[3:6]))
-            self.layers.add(Layer(tuple(args[0].shape[1:]), tuple(args[1].shape), args[2] is not None, window, args[8]))
-        elif "batch_norm" in str(func) and args[0].dim() == 4:
-            self.layers.add(Layer(tuple(args[0].shape[1:])))
-        return func(*args, **(kwargs or {}))
-
-
-def layers_by_kind(names: list[str]) -> list[list[Layer]]:
-    import timm
-    import torchvision
-
-    collector, kinds = Collector(), defaultdict(list)
-    for name in names:
-        if name.startswith("tv:"):
-            options = (
-                {"weights_backbone": None}
-                if name[3:] in torchvision.models.list_models(torchvision.models.segmentation)
-                else {}
-            )
-            model = torchvision.models.get_model(name[3:], **options)
-        else:
-            model = timm.create_model(name)
-        model.to("meta").eval()
-        with collector:
-            model(torch.empty(2, 3, 224, 224, device="meta"))
-    for layer in sorted(collector.layers):
-        kinds[layer.kind()].append(layer)
-    return list(kinds.values())
-
-
-def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format) -> Iterator[Step]:
+def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format, aside: Aside) -> Iterator[Step]:
     weight = torch.randn(layer.weight, dtype=x.dtype, device=x.device).to(memory_format=layout)
-    bias = weight.new_ones(len(weight)) if layer.has_bias else None
-    window = (*layer.window, False, [0, 0], layer.groups)
+    filters = layer.weight[1] * layer.groups if layer.is_transposed else layer.weight[0]
+    bias = weight.new_ones(filters) if layer.has_bias else None
+    window = (*layer.window, layer.is_transposed, [0] * (x.dim() - 2), layer.groups)
+    is_cudnn = "Cudnn" in str(torch._C._select_conv_backend(x, weight, bias, *window))
+
+    def autotuned(step: Step) -> Step:
+        if is_cudnn:
+            with aside():
+                step()
+        return step
+
+    yield autotuned(lambda: aten.convolution(x, weight, bias, *window))
     grad = torch.randn_like(aten.convolution(x, weight, bias, *window))
-    yield lambda: aten.convolution(x, weight, bias, *window)
-    yield lambda: aten.convolution_backward(grad, x, weight, None, *window, [True, False, False])
-    yield lambda: aten.convolution_backward(grad, x, weight, [len(weight)], *window, [False, True, layer.has_bias])
+    for mask in [True, False, False], [False, True, layer.has_bias]:
+        yield autotuned(partial(aten.convolution_backward, grad, x, weight, [filters], *window, mask))
 
 
 def batch_norm_steps(x: torch.Tensor, dtype: torch.dtype, training: bool) -> Iterator[Step]:
@@ -135,7 +79,7 @@ def microseconds(step: Step, larger_than_l2: torch.Tensor) -> float:
     graph.capture_begin()
     step()
     graph.capture_end()
-    while len(times) < 3 or (len(times) < 15 and sum(times) < 5e3):
+    while len(times) < 3 or (len(times) < 9 and sum(times) < 2e3):
         start, end = (torch.Event(enable_timing=True) for _ in range(2))
         larger_than_l2.sum()
         start.record()
@@ -161,32 +105,53 @@ def compare(step: Step, timer: Callable[[Step], float]) -> dict[str, Any] | None
     return {"layer": layer, "family": family, "pass": name, "features": values, "ours": own, "libtorch": timer(step)}
 
 
-def draw_steps(layer: Layer, draw: random.Random, device: str) -> Iterator[Step]:
+def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> Iterator[Step]:
     layer, batch = layer.resized(draw.choice([1, 1, 1, 0.5, 8 / 7, 299 / 224, 12 / 7, 16 / 7])), draw.choice(BATCHES)
     dtype, is_nhwc, tf32 = draw.choice(SETTINGS)
     elements = batch * math.prod(layer.image)
-    outputs = elements // layer.image[0] * layer.weight[0] // math.prod(layer.window[0]) if layer.weight else elements
-    if max(elements, outputs) > MOST_ELEMENTS or outputs * math.prod(layer.weight[1:]) > MOST_PRODUCTS:
+    stride = math.prod(layer.window[0]) if layer.weight else 1
+    windows = elements // layer.image[0] // (1 if layer.is_transposed else stride)
+    outputs = elements * layer.weight[1] * stride if layer.is_transposed else windows * sum(layer.weight[:1])
+    if max(elements, outputs) > MOST_ELEMENTS or windows * math.prod(layer.weight) > MOST_PRODUCTS:
         return
-    layout = torch.channels_last if is_nhwc else torch.contiguous_format
+    layouts = {3: torch.channels_last, 4: torch.channels_last_3d} if is_nhwc else {}
+    layout = layouts.get(len(layer.image), torch.contiguous_format)
     x = torch.randn(batch, *layer.image, dtype=dtype, device=device).to(memory_format=layout)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32):
         if layer.weight:
-            yield from conv_steps(layer, x, layout)
+            yield from conv_steps(layer, x, layout, aside)
         else:
             training = draw.random() < 0.6 and elements > layer.image[0]
             yield from batch_norm_steps(x, draw.choice([torch.float32, torch.float32, dtype]), training)
 
 
-def measurements(kinds: list[list[Layer]], seed: int, device: str, timer: Callable[[Step], float]) -> Iterator[Any]:
-    """For ever. Each kind gets the same time, so those that cuDNN need not autotune get far more samples."""
-    draws, spent = [random.Random(f"{seed} {kind}") for kind in range(len(kinds))], [0.0] * len(kinds)
-    while True:
-        kind, start = spent.index(min(spent)), time.monotonic()
-        for step in draw_steps(draws[kind].choice(kinds[kind]), draws[kind], device):
-            if row := compare(step, timer):
-                yield row
-        spent[kind] += time.monotonic() - start
+def measurements(
+    kinds: list[list[Layer]], seed: str, device: str, timer: Callable[[Step], float], aside: Aside
+) -> Iterator[Any]:
+    """Takes the kinds in turn, for ever."""
+    draw = random.Random(seed)
+    for layers in itertools.cycle(kinds):
+        with suppress(torch.OutOfMemoryError):
+            for step in draw_steps(draw.choice(layers), draw, device, aside):
+                if row := compare(step, timer):
+                    yield row
+
+
+def work(args: argparse.Namespace, kinds: list[list[Layer]], worker: int) -> None:
+    torch.ops.load_library(args.library)  # type: ignore[no-untyped-call]
+    torch.cuda.set_per_process_memory_fraction(0.9 / args.workers)
+    card, turns = torch.cuda.get_device_name(), Turns(args.output)
+    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    timer = partial(microseconds, larger_than_l2=torch.zeros(1 << 26, device="cuda"))
+    deadline = time.monotonic() + args.seconds
+    with turns.file:
+        for row in measurements(kinds, f"{args.seed} {worker}", "cuda", timer, turns.aside):
+            print(json.dumps(row | {"card": card}), file=turns.file)
+            if time.monotonic() > deadline:
+                return
+            # Each graph leaves a pool behind.
+            if torch.cuda.memory_reserved() > 3 << 30:
+                torch.cuda.empty_cache()
 
 
 def main() -> None:
@@ -195,20 +160,10 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="lines are appended")
     parser.add_argument("--seconds", type=float, default=400)
     parser.add_argument("--seed", type=int, default=0, help="take another for each run")
+    parser.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1), help="each needs 6 GB of the GPU")
     parser.add_argument("--networks", nargs="+", default=NETWORKS.split())
     args = parser.parse_args()
-    deadline = time.monotonic() + args.seconds
-    torch.ops.load_library(args.library)  # type: ignore[no-untyped-call]
-    kinds, card = layers_by_kind(args.networks), torch.cuda.get_device_name()
-    with args.output.open("a", buffering=1) as file, torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        larger_than_l2 = torch.zeros(1 << 26, device="cuda")
-        for row in measurements(kinds, args.seed, "cuda", lambda step: microseconds(step, larger_than_l2)):
-            print(json.dumps(row | {"card": card}), file=file)
-            if time.monotonic() > deadline:
-                return
-            # Each graph leaves a pool behind.
-            if torch.cuda.memory_reserved() > 24 << 30:
-                torch.cuda.empty_cache()
+    run_workers(args.workers, partial(work, args, layers_by_kind(args.networks)))
 
 
 if __name__ == "__main__":

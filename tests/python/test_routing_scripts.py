@@ -1,24 +1,25 @@
 """The scripts that measure and fit the rule, without a GPU."""
 
+import contextlib
 import itertools
 import json
 import random
 import subprocess
 import sys
-from types import SimpleNamespace
 
+import pytest
 import torch
 
 sys.path.insert(0, "scripts/routing")
 import fit  # noqa: E402
+import layers  # noqa: E402
 import measure  # noqa: E402
 
 
 def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     monkeypatch.setattr(measure, "BATCHES", [2])
-    monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=itertools.count().__next__))
     torch.ops.tch_ops._route_cpu()
-    collector = measure.Collector()
+    collector = layers.Collector()
     network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), torch.nn.BatchNorm2d(4)).to("meta")
     with collector:
         network(torch.empty(2, 4, 9, 9, device="meta"))
@@ -28,16 +29,50 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
         step()
         return {"always": 1.0, "off": 3.0}[torch.ops.tch_ops.acceleration()]
 
-    endless = measure.measurements([[layer] for layer in sorted(collector.layers)], 0, "cpu", timer)
-    rows = [*itertools.islice(endless, 60)]
+    others = [min(layers.other_depthwise_layers(*form), key=lambda layer: layer.image) for form in layers.FORMS]
+    kinds = [[layer] for layer in sorted(collector.layers) + others]
+    endless = measure.measurements(kinds, "", "cpu", timer, contextlib.nullcontext)
+    rows = [*itertools.islice(endless, 150)]
     endless.close()
     assert {(row["family"], row["pass"]) for row in rows} >= {
-        *(("depthwise-stencil", name) for name in ["forward", "dgrad", "wgrad"]),
+        *itertools.product(
+            [f"depthwise-{form}" for form in ["1d", "2d", "3d", "transposed"]], ["forward", "dgrad", "wgrad"]
+        ),
         *(("batch-norm-train", name) for name in ["forward", "backward"]),
         ("batch-norm-eval", "forward"),
     }
     assert all((row["ours"], row["libtorch"], row["features"]["batch"]) == (1, 3, 2) for row in rows)
     assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
+
+
+TAKING_TURNS = """
+import ctypes, sys, time
+from pathlib import Path
+sys.path.insert(0, "scripts/routing")
+from turns import Turns, run_workers
+
+def work(worker):
+    turns = Turns(Path(sys.argv[1]))
+    for _ in range(5):
+        with turns.aside():
+            time.sleep(0.01)
+            ctypes.CDLL(None).cudnnBackendExecute(None, None, None)
+            print(worker, file=turns.file)
+            time.sleep(0.05)
+        print(worker, file=turns.file)
+    turns.give_up()
+
+if __name__ == "__main__":
+    run_workers(2, work)
+"""
+
+
+@pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="needs cuDNN")
+def test_a_turn_starts_when_cudnn_runs_a_plan(tmp_path):
+    (tmp_path / "main.py").write_text(TAKING_TURNS)
+    subprocess.run([sys.executable, tmp_path / "main.py", tmp_path / "log"], check=True, timeout=300)
+    lines = (tmp_path / "log").read_text().split()
+    assert lines[::2] == lines[1::2] and sorted(lines) == ["0"] * 10 + ["1"] * 10
 
 
 def invented_samples(count, seed):
