@@ -17,7 +17,7 @@ convnext_nano convnextv2_base inception_next_small convmixer_768_32 focalnet_tin
 vit_small_patch16_224 tv:shufflenet_v2_x1_0 tv:squeezenet1_1 tv:googlenet tv:lraspp_mobilenet_v3_large
 tv:deeplabv3_resnet50"""
 # How often a kind is drawn, if more than once. We win often there, and batch norm is quick to measure.
-SHARES = {"batch norm": 16, "depthwise 3x3": 3, "depthwise": 3, "grouped": 3, "stem": 2}
+SHARES = {"batch norm": 16, "depthwise 3x3": 3, "depthwise": 3, "grouped": 3, "stem": 2, "dense": 2, "pointwise": 2}
 # The rank, and whether it is transposed. The next two lists are by rank.
 FORMS = [(1, False), (2, False), (3, False), (2, True)]
 KERNELS = [[3, 3, 4, 5, 7, 9, 15, 31, 51], [2, 3, 4, 4, 5, 7, 9, 13, 31], [3, 3, 3, 5, 7]]
@@ -80,26 +80,30 @@ def other_depthwise_layers(rank: int, is_transposed: bool) -> list[Layer]:
     return layers
 
 
+def create_network(name: str) -> torch.nn.Module:
+    import timm
+    from torchvision import models
+
+    if not name.startswith("tv:"):
+        model: torch.nn.Module = timm.create_model(name)
+    elif name[3:] in models.list_models(models.segmentation):
+        model = models.get_model(name[3:], weights_backbone=None)
+    else:
+        model = models.get_model(name[3:])
+    return model
+
+
+def layers_of(name: str, side: int = 224) -> set[Layer]:
+    model, collector = create_network(name).to("meta").eval(), Collector()
+    with collector:
+        model(torch.empty(2, 3, side, side, device="meta"))
+    return collector.layers
+
+
 def layers_by_kind(names: list[str]) -> list[list[Layer]]:
     """A kind is repeated by its share."""
-    import timm
-    import torchvision
-
-    collector, kinds = Collector(), defaultdict(list)
-    for name in names:
-        if name.startswith("tv:"):
-            options = (
-                {"weights_backbone": None}
-                if name[3:] in torchvision.models.list_models(torchvision.models.segmentation)
-                else {}
-            )
-            model = torchvision.models.get_model(name[3:], **options)
-        else:
-            model = timm.create_model(name)
-        model.to("meta").eval()
-        with collector:
-            model(torch.empty(2, 3, 224, 224, device="meta"))
-    for layer in sorted(collector.layers):
+    kinds = defaultdict(list)
+    for layer in sorted({layer for name in names for layer in layers_of(name)}):
         kinds[layer.kind()].append(layer)
     real = [layers for kind, layers in kinds.items() for _ in range(SHARES.get(kind, 1))]
     return [*real, *(other_depthwise_layers(*form) for form in FORMS)]

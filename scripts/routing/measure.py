@@ -38,6 +38,8 @@ SETTINGS = [
     (torch.float32, False, False),
 ]
 MOST_ELEMENTS, MOST_PRODUCTS = 1 << 27, 1 << 36
+# libtorch would take seconds for more.
+MOST_DEPTHWISE_PRODUCTS = 1 << 32
 
 
 def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format, aside: Aside) -> Iterator[Step]:
@@ -72,14 +74,14 @@ def batch_norm_steps(x: torch.Tensor, dtype: torch.dtype, training: bool) -> Ite
     yield lambda: aten._batch_norm_impl_index_backward(*arguments)
 
 
-def microseconds(step: Step, larger_than_l2: torch.Tensor) -> float:
+def microseconds(step: Step, larger_than_l2: torch.Tensor, budget: float = 3e3) -> float:
     step()
     graph, times = torch.cuda.CUDAGraph(), list[float]()
     # Unlike torch.cuda.graph, this neither collects garbage nor empties the allocator's cache, which take long.
     graph.capture_begin()
     step()
     graph.capture_end()
-    while len(times) < 3 or (len(times) < 9 and sum(times) < 2e3):
+    while len(times) < 9 and sum(times) < budget:
         start, end = (torch.Event(enable_timing=True) for _ in range(2))
         larger_than_l2.sum()
         start.record()
@@ -112,7 +114,11 @@ def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> 
     stride = math.prod(layer.window[0]) if layer.weight else 1
     windows = elements // layer.image[0] // (1 if layer.is_transposed else stride)
     outputs = elements * layer.weight[1] * stride if layer.is_transposed else windows * sum(layer.weight[:1])
-    if max(elements, outputs) > MOST_ELEMENTS or windows * math.prod(layer.weight) > MOST_PRODUCTS:
+    most_products = MOST_DEPTHWISE_PRODUCTS if layer.groups == layer.image[0] else MOST_PRODUCTS
+    if max(elements, outputs) > MOST_ELEMENTS or windows * math.prod(layer.weight) > most_products:
+        return
+    # cuDNN is at its best there, so few samples would pay.
+    if layer.kind() in ("dense", "pointwise") and is_nhwc and dtype.itemsize == 2 and draw.random() < 0.75:
         return
     layouts = {3: torch.channels_last, 4: torch.channels_last_3d} if is_nhwc else {}
     layout = layouts.get(len(layer.image), torch.contiguous_format)

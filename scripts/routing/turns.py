@@ -26,6 +26,16 @@ def run_workers(count: int, work: Callable[[int], None]) -> None:
             pool.map(work, range(count), 1)
 
 
+@contextlib.contextmanager
+def untimed(path: Path) -> Iterator[None]:
+    """For work that may share the GPU, before `Turns` is made. Nobody has a turn meanwhile."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+
 class Turns:
     """Waits for the first turn. The processes that share a GPU name the same file."""
 

@@ -14,6 +14,7 @@ sys.path.insert(0, "scripts/routing")
 import fit  # noqa: E402
 import layers  # noqa: E402
 import measure  # noqa: E402
+import time_networks  # noqa: E402
 
 
 def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
@@ -43,6 +44,32 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     }
     assert all((row["ours"], row["libtorch"], row["features"]["batch"]) == (1, 3, 2) for row in rows)
     assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
+
+
+@pytest.mark.parametrize("setting", time_networks.SETTINGS.values())
+def test_a_networks_step_shows_a_wrong_layer_in_a_block_that_starts_at_zero(setting):
+    torch.manual_seed(0)
+    norm = torch.nn.BatchNorm2d(4)
+    torch.nn.init.zeros_(norm.weight)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), norm, torch.nn.Dropout())
+    time_networks.enliven(model, torch.randn(8, 3, 9, 9))
+    job = time_networks.Job(model, 9, setting)
+    assert job.step().dtype == setting.dtype and job.error() < 1e-2
+    job.model[0].weight.data.neg_()
+    assert job.error() > 1
+
+
+def test_the_networks_table_has_means_and_marks_wrong_results():
+    off = {"error": 0.01, "loop": 3000, "graph": 2000}
+    rows = [
+        {"network": name, "setting": "train-f32", "off": off, "auto": {"error": error, "loop": 3000, "graph": graph}}
+        for name, error, graph in [("b", float("nan"), 2000), ("a", 0.03, 500)]
+    ]
+    assert time_networks.table(rows).splitlines()[2:] == [
+        "| a | 2.00 → 0.50, 4.00x (1.00x) |",
+        "| b | WRONG |",
+        "| Geometric mean | 2.00x (1.00x) |",
+    ]
 
 
 TAKING_TURNS = """

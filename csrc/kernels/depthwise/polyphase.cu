@@ -5,9 +5,8 @@
 // Tile:   A block has some channels and one phase of the results, and takes many *tasks*: boxes of results. A
 //         thread has 4 x 4 of them. In wgrad a block has one phase of the taps, and a thread up to 4 x 9 taps
 //         and a strip of the box, four columns wide.
-// Loads:  All threads stage one window (lattice.cuh) in each *pass* of a task, and call the next into L2.
-// Other
-//         blocks of the SM compute meanwhile. A pass's index arithmetic is done ahead, by one thread.
+// Loads:  All threads stage one window (lattice.cuh) in each *pass* of a task, and prefetch the next into
+//         L2. The SM's other blocks compute meanwhile. One thread does a pass's index arithmetic ahead.
 // Math:   FFMA. A thread slides down the window, and keeps its last four rows in registers.
 // Shared: The window in f32, and the weights or the gradient's box, up to 96 KB.
 // Bound:  FFMA from rows of five taps on, and below that the bandwidth of shared memory.

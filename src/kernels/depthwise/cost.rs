@@ -42,8 +42,8 @@ impl Blocks {
 }
 
 impl DepthwiseProblem {
-    /// `weights` are those of a constant, the work, the wait, and a pass over memory. They come from a least-squares fit to
-    /// the times of each config of 1,500 random layers on an H100, whose error is about 20%.
+    /// `weights` are those of a constant, the work, the wait, and a pass over memory. They are rough: on an H100 the
+    /// estimate is off by 20% or more.
     pub fn microseconds(&self, clocks: Clocks, weights: [f64; 4]) -> f64 {
         let bytes =
             (self.elements(SOURCE) as f64 + self.elements(TARGET) as f64) * bytes_of(self.kind) as f64;
