@@ -1,10 +1,11 @@
 """Fits the rule of the mode `auto` to the files of measure.py, and writes it. Needs scikit-learn.
 
 Each family and pass gets a regression tree of the speed-up. The rule takes the largest nodes in which we gain on
-average and lose nowhere. It prints how such a rule does on layers that were held out from its fit.
+average and lose nowhere, not even by a cautious guess from similar layers. It prints how such a rule does on layers that were held out from its fit.
 """
 
 import argparse
+import fileinput
 import json
 import statistics
 import zlib
@@ -14,15 +15,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 FEWEST_SAMPLES = 6
 # The least speed-up of any sample in a region, and of their geometric mean. Timings vary by about 2%.
-LEAST, LEAST_MEAN = 0.98, 1.05
+LEAST, LEAST_MEAN = 1.04, 1.05
 # The least speed-up of any sample in a region that also holds on other cards.
 WIDE = 1.5
 # Speed can fall off a cliff along these, so a region ends where its samples do.
 BOUNDED = {"bytes", "tensor_cores", "nhwc", "is_plain", "cudnn", "kernel_height", "kernel_width", "stride", "dilation"}
+# The share of a forest's trees that may expect less of a layer than the cautious guess does.
+QUANTILE = 0.15
 FOLDS = 5
 HEADER = """# Where the mode `auto` takes our kernels. `scripts/routing/fit.py` writes this file.
 # A line is: family, passes, margin, and a range for each feature that matters. The routes define the features.
@@ -42,6 +46,7 @@ class Sample:
 class Region:
     ranges: Ranges
     speedups: list[float]
+    is_wide: bool
 
     def holds(self, sample: Sample) -> bool:
         return all(
@@ -53,27 +58,36 @@ class Region:
         ends = {name: ["" if end is None else str(end) for end in pair] for name, pair in self.ranges.items()}
         ranges = " ".join(f"{name}={low if low == high else f'{low}..{high}'}" for name, (low, high) in ends.items())
         worst, mean = min(self.speedups), statistics.geometric_mean(self.speedups)
-        margin = "wide" if worst >= WIDE else "narrow"
+        margin = "wide" if self.is_wide else "narrow"
         return f"{margin} {ranges}  # {len(self.speedups)} layers: {mean:.2f}x, worst {worst:.2f}x"
 
 
-def regions(samples: list[Sample], least: float) -> Iterator[Region]:
-    """Those in which no sample is below `least`."""
-    if len(samples) < FEWEST_SAMPLES:
-        return
+def columns_of(samples: list[Sample]) -> tuple[list[str], np.ndarray, np.ndarray]:
     names = list(samples[0].features)
     values = np.array([[sample.features[name] for name in names] for sample in samples])
-    speedups = np.array([sample.speedup for sample in samples])
+    return names, values, np.array([sample.speedup for sample in samples])
+
+
+def guesses(samples: list[Sample]) -> np.ndarray:
+    """A row of speed-ups for each tree. A tree that has not seen a sample judges it by its neighbours."""
+    _, values, speedups = columns_of(samples)
+    forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(np.log1p(values), np.log(speedups))
+    return np.exp([tree.predict(np.log1p(values)) for tree in forest.estimators_])
+
+
+def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterator[Region]:
+    """Those in which no sample's `cautious` speed-up is below `least`."""
+    names, values, speedups = columns_of(samples)
     # Only the neighbourhood of the border matters, and logarithms put a threshold at the geometric mean of two sizes.
-    target = np.clip(np.log(speedups / least), -0.15, 0.15)
+    target = np.clip(np.log(cautious / least), -0.15, 0.15)
     tree = DecisionTreeRegressor(min_samples_leaf=FEWEST_SAMPLES, random_state=0).fit(np.log1p(values), target).tree_
 
     def visit(node: int, inside: np.ndarray, ranges: Ranges) -> Iterator[Region]:
         own = speedups[inside]
-        if own.size and own.min() >= least and statistics.geometric_mean(own) >= LEAST_MEAN:
+        if own.size and cautious[inside].min() >= least and statistics.geometric_mean(own) >= LEAST_MEAN:
             columns = zip(names, values[inside].T, strict=True)
             hull: Ranges = {name: (int(column.min()), int(column.max())) for name, column in columns if name in BOUNDED}
-            yield Region(ranges | hull, own.tolist())
+            yield Region(ranges | hull, own.tolist(), cautious[inside].min() >= WIDE)
         elif tree.children_left[node] >= 0:
             name, last = names[tree.feature[node]], int(np.expm1(tree.threshold[node]))
             is_left, (low, high) = values[:, tree.feature[node]] <= last, ranges.get(name, (None, None))
@@ -90,7 +104,12 @@ def regions(samples: list[Sample], least: float) -> Iterator[Region]:
 
 
 def fit(samples: list[Sample]) -> list[Region]:
-    return [*regions(samples, WIDE), *(region for region in regions(samples, LEAST) if min(region.speedups) < WIDE)]
+    if len(samples) < FEWEST_SAMPLES:
+        return []
+    # This keeps a region away from the layers that lose, since the border lies anywhere between two samples.
+    cautious = np.minimum(np.quantile(guesses(samples), QUANTILE, axis=0), [sample.speedup for sample in samples])
+    narrow = (region for region in regions(samples, cautious, LEAST) if not region.is_wide)
+    return [*regions(samples, cautious, WIDE), *narrow]
 
 
 def held_out_speedups(samples: list[Sample]) -> Iterator[float]:
@@ -103,10 +122,11 @@ def held_out_speedups(samples: list[Sample]) -> Iterator[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measurements", nargs="+", type=Path)
+    parser.add_argument("measurements", nargs="+", type=Path, help="they may be compressed")
     parser.add_argument("--output", type=Path, default=Path("src/accelerate/rule.txt"))
     args = parser.parse_args()
-    rows = [json.loads(line) for path in args.measurements for line in path.read_text().splitlines()]
+    with fileinput.input(args.measurements, openhook=fileinput.hook_compressed) as file:
+        rows = [json.loads(line) for line in file]
     groups = defaultdict(list)
     for row in rows:
         groups[f"{row['family']} {row['pass']}"].append(
