@@ -1,7 +1,8 @@
 """Fits the rule of the mode `auto` to the files of measure.py, and writes it. Needs scikit-learn.
 
 Each family and pass gets a regression tree of the speed-up. The rule takes the largest nodes in which we gain on
-average and lose nowhere, not even by a cautious guess from similar layers. It prints how such a rule does on layers that were held out from its fit.
+average and lose nowhere, not even by a cautious guess from similar layers. It prints how such a rule does on layers
+that were held out from its fit.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 FEWEST_SAMPLES = 6
-# The least speed-up of any sample in a region, and of their geometric mean. Timings vary by about 2%.
+# In a region, no sample's cautious guess is below the first, nor the measured geometric mean below the second.
 LEAST, LEAST_MEAN = 1.04, 1.05
 # The least speed-up of any sample in a region that also holds on other cards.
 WIDE = 1.5

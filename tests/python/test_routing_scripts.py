@@ -1,6 +1,7 @@
 """The scripts that measure and fit the rule, without a GPU."""
 
 import contextlib
+import gzip
 import itertools
 import json
 import random
@@ -127,14 +128,30 @@ def test_the_rule_finds_the_borders_and_does_not_reach_beyond_its_samples():
     assert margins(10**7, 2) == margins(10**7, 3) == set()
 
 
-def test_the_file_has_a_line_for_each_region(tmp_path):
+def test_a_narrow_stretch_of_wins_among_losses_is_not_trusted(monkeypatch):
+    samples = [
+        fit.Sample(str(step), {"inputs": int(1000 * 1.1**step)}, 1.2 if 20 <= step < 26 or step >= 50 else 0.5)
+        for step in range(80)
+    ]
+
+    def taken():
+        rule = fit.fit(samples)
+        return [any(region.holds(samples[step]) for region in rule) for step in (10, 23, 70)]
+
+    assert taken() == [False, False, True]
+    monkeypatch.setattr(fit, "QUANTILE", 1)
+    assert taken() == [False, True, True]
+
+
+@pytest.mark.parametrize(("name", "pack"), [("times.jsonl", bytes), ("times.jsonl.gz", gzip.compress)])
+def test_the_file_has_a_line_for_each_region(name, pack, tmp_path):
     row = {"family": "f", "pass": "dgrad", "card": "A card", "ours": 1}
     lines = [
         json.dumps(row | {"layer": s.layer, "features": s.features, "libtorch": s.speedup})
         for s in invented_samples(300, 1)
     ]
-    (tmp_path / "times.jsonl").write_text("\n".join(lines))
-    command = [sys.executable, fit.__file__, tmp_path / "times.jsonl", "--output", tmp_path / "rule.txt"]
+    (tmp_path / name).write_bytes(pack("\n".join(lines).encode()))
+    command = [sys.executable, fit.__file__, tmp_path / name, "--output", tmp_path / "rule.txt"]
     assert "f dgrad" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     words = [line.split("#")[0].split() for line in (tmp_path / "rule.txt").read_text().splitlines()]
     assert [(line[:3], line[3][-2:], line[4:]) for line in words if line] == [
