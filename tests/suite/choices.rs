@@ -142,6 +142,22 @@ fn usual_layers_get_their_kernels(
     );
 }
 
+/// The stencils know no depth, and take a batch of lines for the rows of one image.
+#[rstest]
+#[case::row(&[2, 4, 1, 64], 1)]
+#[case::slice(&[2, 4, 1, 64, 64], 2)]
+fn an_axis_of_one_pixel_is_dropped_only_without_padding(
+    #[case] shape: &[i64],
+    #[case] others: usize,
+    #[values(0, 1)] padding: i64,
+) {
+    let axes = [vec![[1, 3, padding, 1]], vec![[3, 1, 1, 1]; others]].concat();
+    let case = cases::conv(shape, 4, cases::geometry(&axes, 4), "");
+    let explanation = forward_choices(&case, F32, false, Gpu::H100, Tf32::OFF);
+    let has_stencil = explanation.choices().flat_map(Choice::configs).any(|name| name.contains("stencil"));
+    assert_eq!(has_stencil, padding == 0, "{explanation}");
+}
+
 #[test]
 fn the_report_names_the_problem_the_config_and_what_a_faster_one_lacks() {
     let case = cases::depthwise(&[8, 16, 20, 20], 1, [3, 3], cases::window([1, 1], [2, 2], [2, 2]), false);

@@ -196,7 +196,7 @@ fn depthwise_of_any_rank(device: Device) {
         let (mut shape, mut slides) = (vec![batch, channels], vec![]);
         for (kernel, stride, dilation, [padding, extra], side) in axes {
             let reach = dilation * (kernel - 1) + 1;
-            let padding = padding.min((reach - 1) / 2);
+            let padding = padding.min((reach - 1) / 2 + if is_transposed { 0 } else { extra % 3 });
             shape.push(if is_transposed { side } else { side.max(reach - 2 * padding) });
             slides.push([
                 kernel,

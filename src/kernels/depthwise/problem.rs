@@ -24,6 +24,11 @@ impl Axis {
     pub const fn untouched(size: i32) -> Self {
         Self { size, kernel: 1, stride: 1, padding: 0, dilation: 1, outputs: size }
     }
+
+    /// Whether its one output reads its one pixel. With a padding and a long stride, it reads the padding instead.
+    fn can_be_dropped(self) -> bool {
+        [self.size, self.kernel, self.outputs] == [1; 3] && self.padding == 0
+    }
 }
 
 impl From<Geometry> for Shape {
@@ -87,11 +92,7 @@ impl DepthwiseProblem {
             geometry.layout = Layout::Contiguous;
         }
         let mut problem = Self { geometry, depth, has_lines: false, kind, pass, alignments };
-        let y = geometry.axes[0];
-        if problem.is_planar()
-            && [y.size, y.kernel, y.outputs] == [1; 3]
-            && problem.most_elements() <= MAX_EXTENT
-        {
+        if problem.is_planar() && geometry.axes[0].can_be_dropped() && problem.most_elements() <= MAX_EXTENT {
             (problem.geometry.axes[0], problem.geometry.batch) = (Axis::untouched(geometry.batch as i32), 1);
             problem.has_lines = true;
         }
@@ -105,7 +106,7 @@ impl DepthwiseProblem {
     }
 
     pub fn is_planar(&self) -> bool {
-        [self.depth.size, self.depth.kernel, self.depth.outputs] == [1; 3]
+        self.depth.can_be_dropped()
     }
 
     pub fn all_axes(&self) -> [Axis; 3] {

@@ -1,9 +1,11 @@
 use rstest::rstest;
 use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, grad};
+use tch_ops::inspect::Inspector;
 use tch_ops::{Autocast, Window, depthwise_conv2d, f_depthwise_conv2d};
 
 use crate::cases::{self, random_gradient, same};
+use crate::configs::{both_passes, with_each_config};
 use crate::generic::{LAYOUTS, arranged};
 use crate::support::{
     CUDA, as_f64, assert_close, assert_error, expand, leaf, on_each_device, own_gpu, random,
@@ -29,6 +31,29 @@ fn bad_arguments_are_named(device: Device) {
         &["`stride`", "got [0, 1]"],
     );
     assert_eq!(depthwise_conv2d(&x, &weight, None, plain).sum(None).double_value(&[]), 9.0 * 48.0);
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn a_stride_may_step_over_an_axis_of_one_pixel(
+    device: Device,
+    #[values(&[2, 4, 1], &[2, 4, 1, 8], &[2, 4, 1, 8, 8])] shape: &[i64],
+    #[values(false, true)] is_transposed: bool,
+) {
+    let axes = [vec![[1, 3, 1, 1, 2 * i64::from(is_transposed)]], vec![[3, 1, 1, 1, 0]; shape.len() - 3]];
+    let geometry = cases::geometry(&axes.concat(), 4);
+    let case = match is_transposed {
+        true => cases::conv_transpose(shape, 4, geometry, true),
+        false => cases::conv(shape, 4, geometry, "bias"),
+    };
+    let inputs: Vec<_> = case.tensors(Kind::Float, device, 0).iter().map(leaf).collect();
+    let work = || both_passes(&case, &inputs, &Tensor::ones([1], (Kind::Float, device)));
+    with_each_config(&Inspector::new(), work, |forced, got, _| {
+        let beyond_bias = got.outputs[0].movedim(1, -1) - &inputs[2];
+        for zeros in [&beyond_bias, &got.gradients[0], &got.gradients[1]] {
+            assert_eq!(zeros.count_nonzero(None).int64_value(&[]), 0, "{forced:?}");
+        }
+    });
 }
 
 /// The shapes reach every family of kernels.
