@@ -72,8 +72,9 @@ def columns_of(samples: list[Sample]) -> tuple[list[str], np.ndarray, np.ndarray
 def guesses(samples: list[Sample]) -> np.ndarray:
     """A row of speed-ups for each tree. A tree that has not seen a sample judges it by its neighbours."""
     _, values, speedups = columns_of(samples)
-    forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(np.log1p(values), np.log(speedups))
-    return np.exp([tree.predict(np.log1p(values)) for tree in forest.estimators_])
+    logarithms = np.log1p(values)
+    forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(logarithms, np.log(speedups))
+    return np.exp([tree.predict(logarithms) for tree in forest.estimators_])
 
 
 def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterator[Region]:

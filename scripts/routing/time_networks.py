@@ -6,6 +6,7 @@ the table at the end is of all its lines. docs/performance.md describes the meth
 
 import argparse
 import copy
+import itertools
 import json
 import statistics
 import time
@@ -16,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from layers import Layer, create_network, layers_of
-from measure import Aside, Step, microseconds
+from measure import Aside, Step, conv_steps, microseconds
 from turns import Turns, run_workers, untimed
 
 NETWORKS = """resnet50 resnext50_32x4d regnety_016 densenet121 inception_v3 mobilenetv3_large_100 efficientnet_b0
@@ -94,15 +94,9 @@ class Job:
 
 
 def autotune(layer: Layer, setting: Setting, aside: Aside) -> None:
-    """A pass at a time, so that cuDNN builds all its plans out of turn."""
-    x, weight = (setting.randn(*shape).requires_grad_() for shape in [(setting.batch, *layer.image), layer.weight])
-    if "Cudnn" in str(torch._C._select_conv_backend(x, weight, None, *layer.window, False, [0, 0], layer.groups)):
-        stride, padding, dilation = layer.window
-        with aside():
-            y = F.conv2d(x, weight, None, stride, padding, dilation, layer.groups)
-        for leaf in [weight, x][: 1 if layer.kind() == "stem" else 2] if setting.trains else []:
-            with aside():
-                torch.autograd.grad(y, leaf, y.detach(), retain_graph=True)
+    """`conv_steps` autotunes each pass as it yields it, with cuDNN's plans built out of turn."""
+    passes = conv_steps(layer, setting.randn(setting.batch, *layer.image), setting.layout, aside)
+    list(itertools.islice(passes, None if setting.trains else 1))
 
 
 def loop_microseconds(step: Step, steps: int = 4) -> float:

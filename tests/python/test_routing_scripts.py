@@ -60,6 +60,19 @@ def test_a_networks_step_shows_a_wrong_layer_in_a_block_that_starts_at_zero(sett
     assert job.error() > 1
 
 
+@pytest.mark.parametrize(("setting", "passes"), [("train-f32", 3), ("infer-f16", 1)])
+def test_each_pass_that_a_setting_runs_is_autotuned_out_of_turn(setting, passes, monkeypatch):
+    monkeypatch.setattr(torch._C, "_select_conv_backend", lambda *_: "Cudnn")
+    layer, asides = layers.Layer((8, 5, 5), (4, 8, 3, 3), window=((1, 1),) * 3), []
+
+    def aside():
+        asides.append(None)
+        return contextlib.nullcontext()
+
+    time_networks.autotune(layer, time_networks.SETTINGS[setting], aside)
+    assert len(asides) == passes
+
+
 def test_the_networks_table_has_means_and_marks_wrong_results():
     off = {"error": 0.01, "loop": 3000, "graph": 2000}
     rows = [
