@@ -44,7 +44,6 @@ pub use build_info::{BuildInfo, build_info};
 pub use error::{Error, Result};
 pub use inspect::explain;
 pub use library::{f_init, init, load_library};
-pub use ops::activation::Activation;
 pub use ops::batch_norm::activated::{
     BatchNormActOptions, batch_norm_act, conv_batch_norm, f_batch_norm_act, f_conv_batch_norm,
 };
@@ -71,6 +70,7 @@ pub use ops::primitives::arithmetic::{
 pub use ops::primitives::movement::{f_permute, f_reshape, f_slice, permute, reshape, slice};
 pub use ops::shift::conv::{ShiftOptions, f_shift_conv2d, shift_conv2d};
 pub use ops::shift::{f_shift, shift};
+pub use tensor::activation::Activation;
 pub use tensor::window::Window;
 
 /// Makes the manual's code part of the tests.

@@ -3,8 +3,9 @@
 use Layout::{Nchw, Nhwc};
 use tch::Kind::{BFloat16 as BF16, Float as F32};
 use tch::{Device, Kind, Tensor};
-use tch_ops::{BatchNormOptions, Window};
+use tch_ops::Window;
 
+use crate::norms::{self, batch_norm};
 use crate::reference;
 
 pub type Contender = Box<dyn Fn(&[Tensor]) -> Tensor>;
@@ -43,7 +44,7 @@ impl Case {
     }
 }
 
-type Shape = &'static [i64];
+pub type Shape = &'static [i64];
 
 pub fn name(operator: &str, shape: &[i64], note: &str, kind: Kind) -> String {
     let shape = shape.iter().map(i64::to_string).collect::<Vec<_>>().join("x");
@@ -180,31 +181,6 @@ impl Layout {
     }
 }
 
-/// `fused` adds a residual and a ReLU.
-fn batch_norm(shape: Shape, kind: Kind, layout: Layout, fused: bool) -> Case {
-    Case::new(
-        name(
-            "batch_norm",
-            shape,
-            &format!("{}{}", if fused { "add relu " } else { "" }, layout.name()),
-            kind,
-        ),
-        move |device| {
-            let (data, parameter) =
-                (|| layout.of(randn(shape, 1.0, kind, device)), || randn(&shape[1..2], 1.0, F32, device));
-            [data(), parameter(), parameter()].into_iter().chain(fused.then(data)).collect()
-        },
-        move |t| {
-            let options = BatchNormOptions { residual: t.get(3), relu: fused, ..Default::default() };
-            tch_ops::batch_norm(&t[0], t.get(1), t.get(2), options).0
-        },
-        |t| {
-            let y = t[0].batch_norm(t.get(1), t.get(2), None, None, true, 0.1, 1e-5, true);
-            t.get(3).into_iter().fold(y, |y, residual| (y + residual).relu())
-        },
-    )
-}
-
 pub fn depthwise(
     shape: [i64; 4],
     kernel: [i64; 2],
@@ -336,10 +312,6 @@ pub fn for_device(device: Device) -> Vec<Case> {
         im2col(&[32, 64, 56, 56], 3, 1, F32),
         im2col(&[64, 3, 224, 224], 7, 2, BF16),
         col2im(&[32, 64, 3, 3, 56, 56], F32),
-        batch_norm(&[128, 64, 112, 112], F32, Nchw, false),
-        batch_norm(&[128, 1024, 14, 14], BF16, Nchw, false),
-        batch_norm(&[128, 256, 56, 56], BF16, Nhwc, false),
-        batch_norm(&[128, 256, 56, 56], BF16, Nhwc, true),
         depthwise([128, 144, 56, 56], [3, 3], [1, 1], F32, Nchw, false),
         depthwise([128, 144, 56, 56], [3, 3], [1, 1], BF16, Nhwc, false),
         depthwise([128, 96, 56, 56], [7, 7], [1, 1], F32, Nchw, false),
@@ -350,5 +322,5 @@ pub fn for_device(device: Device) -> Vec<Case> {
         depthwise([64, 384, 32, 32], [31, 31], [1, 1], BF16, Nchw, false),
         depthwise([64, 128, 56, 56], [51, 5], [1, 1], BF16, Nchw, false),
     ];
-    layers.into_iter().chain(crate::products::all()).chain(primitives()).collect()
+    layers.into_iter().chain(norms::all()).chain(crate::products::all()).chain(primitives()).collect()
 }

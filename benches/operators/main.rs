@@ -2,6 +2,7 @@
 //! `docs/performance.md` describes the method.
 
 mod cases;
+mod norms;
 mod products;
 mod random_shapes;
 #[allow(dead_code, reason = "some built-ins are quicker than the reference")]

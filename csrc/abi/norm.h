@@ -1,6 +1,7 @@
 // Batch norm, of data that is [outer][channels][inner].
 #pragma once
 
+#include "abi/activation.h"
 #include "abi/index.h"
 #include "abi/launch.h"
 
@@ -46,7 +47,8 @@ struct PerChannel {
 
 struct Normalisation {
   PerChannel weight, bias, mean, var;
-  double eps, ceiling;  // the ReLU's, or NaN, which no value reaches
+  double eps;
+  Activation activation;
   int32_t is_inverted;  // whether `var` holds 1 / sqrt(variance + eps), which is what libtorch saves
 };
 
@@ -61,9 +63,9 @@ struct ForwardParams {
   const void *x, *residual;  // the residual may be null
   void* output;
   RunningStatistics running;  // training moves them, unless they are null
-  // Evaluation writes the mean and 1 / sqrt(variance + eps) here, unless they are null.
-  PerChannel saved_mean, saved_inverse;
-  int32_t training, relu;  // training writes the mean and the variance
+  // Evaluation writes the mean, the variance and 1 / sqrt(variance + eps) here, unless they are null.
+  PerChannel saved_mean, saved_var, saved_inverse;
+  int32_t training;  // it writes the mean and the variance
 };
 TCH_OPS_LAUNCHER(batch_norm_forward, ForwardParams);
 
@@ -71,14 +73,15 @@ struct BackwardParams {
   Tiling tiling;
   Normalisation norm;
   const void *grad, *x;
-  // With a residual and a ReLU only the output tells where the ReLU passed. Otherwise both are null.
-  const void* output;
-  void* masked_grad;
-  void* x_gradient;  // may be null, as may the next four
+  // After a residual, the output tells where a ReLU passed, and other activations need the residual itself.
+  // Otherwise all three are null.
+  const void *output, *residual;
+  void* masked_grad;  // the gradient before the activation
+  void* x_gradient;   // may be null, as may the next four
   PerChannel weight_gradient, bias_gradient, mean_gradient, var_gradient;
   // In training, two values of accumulator type per channel: what the statistics take off the gradient.
   void* corrections;
-  int32_t relu, sums;
+  int32_t sums;
 };
 TCH_OPS_LAUNCHER(batch_norm_backward, BackwardParams);
 

@@ -16,6 +16,7 @@ mod machine;
 pub mod msd;
 pub mod ncrelu;
 pub mod norm;
+pub mod sample_norm;
 pub mod shift;
 mod sizes;
 mod target;

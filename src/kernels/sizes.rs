@@ -10,12 +10,19 @@ use crate::sys::abi::launch::Grid;
 /// The SMs of an H100 SXM. Sums are split for this many on every card, so a smaller share of one gives the same bits.
 pub const TUNED_SMS: i64 = 132;
 
+/// The most terms that a thread adds in f32, one after the other, where a config can choose.
+pub const LONGEST_THREAD_SUM: i64 = 4096;
+
 pub fn ceil_div(a: i64, b: i64) -> i64 {
     (a + b - 1) / b
 }
 
 pub fn round_up(a: i64, b: i64) -> i64 {
     ceil_div(a, b) * b
+}
+
+pub fn next_power_of_two(value: i64) -> i64 {
+    (value as u64).next_power_of_two() as i64
 }
 
 /// The smallest number from `value` on that leaves this remainder.

@@ -2,7 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-pub(crate) mod activation;
 pub(crate) mod batch_norm;
 pub(crate) mod conv;
 pub(crate) mod conv_nd;
@@ -83,10 +82,15 @@ operators! {
     batch_norm::Gradients<false>,
     batch_norm::Gradients<true>,
     batch_norm::Update,
-    batch_norm::activated::BatchNormAct: composite().autocast(Cast::ResidualLikeFirst),
+    batch_norm::BatchNormAct: autocast(Cast::ResidualLikeFirst),
+    batch_norm::ActGradients,
     batch_norm::activated::ConvBatchNorm: composite().autocast(Cast::AllButAffineToLow),
-    norms::LayerNorm: composite(),
-    norms::GroupNorm: composite(),
+    norms::Norm<false>: composite(),
+    norms::Norm<true>: composite(),
+    norms::WithStatistics<false>,
+    norms::WithStatistics<true>,
+    norms::Gradients<false>,
+    norms::Gradients<true>,
     im2col::Im2col,
     im2col::Im2colOut,
     im2col::Col2im,

@@ -1,5 +1,6 @@
-//! What the operators and the kernels share on the host: checks, layouts, windows and broadcasting.
+//! What the operators and the kernels share on the host: checks, layouts, windows, broadcasting and activations.
 
+pub mod activation;
 pub mod broadcast;
 pub mod check;
 pub mod host;

@@ -153,7 +153,7 @@ def test_through_inductor_it_follows_eagers_loss_curve(device):
         losses = train(compiled, batches)
     torch.testing.assert_close(losses, train(eager, batches))
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
-    assert losses[-1] < losses[0] / 2 and "tch_ops::batch_norm" in {event.name for event in profile.events()}
+    assert losses[-1] < losses[0] / 2 and "tch_ops::batch_norm_act" in {event.name for event in profile.events()}
 
 
 def test_torch_finds_the_backend_by_its_name():

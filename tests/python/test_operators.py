@@ -291,3 +291,13 @@ def test_checkpointing_and_saved_tensor_hooks_see_what_is_saved(device):
         hooked = with_gradients(operator, arguments)
     torch.testing.assert_close(hooked, expected)
     assert packed == [arguments[0].shape, arguments[1].shape, expected[0].shape]
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_layer_norms_saved_tensors_may_come_back_in_another_layout(dim, device):
+    x = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last).requires_grad_()
+    grad = torch.randn_like(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+        y = ops.layer_norm(x, None, None, 1e-5, dim)
+    expected = torch.nn.functional.layer_norm(x.movedim(dim, -1), [x.shape[dim]]).movedim(-1, dim)
+    torch.testing.assert_close(torch.autograd.grad(y, x, grad), torch.autograd.grad(expected, x, grad))

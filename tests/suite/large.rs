@@ -15,6 +15,8 @@ use crate::support::{CUDA, assert_close, leaf, own_gpu, tolerance};
 #[case::irnn(cases::irnn(&[1, 8, 64, 64]))]
 #[case::im2col(cases::im2col(&[1, 8, 64, 64], [2, 1], window([2, 1], [0, 0], [1, 1])))]
 #[case::batch_norm(cases::batch_norm(&[2, 8, 64, 64], 1, "affine"))]
+#[case::layer_norm(cases::layer_norm(&[1, 64, 32, 32], 1, "affine"))]
+#[case::group_norm(cases::group_norm(&[1, 16, 64, 64], 4, "affine silu"))]
 #[case::conv2d(cases::conv2d(&[1, 64, 32, 32], 64, [3, 3], cases::same([3, 3], [1, 1]), 1, ""))]
 #[case::conv2d_groups(cases::conv2d(&[1, 16, 64, 64], 16, [3, 3], cases::same([3, 3], [1, 1]), 4, ""))]
 #[case::shift_conv2d(cases::shift_conv2d(&[1, 64, 32, 32], 64, 1, [1, 1], None))]

@@ -5,10 +5,12 @@ namespace tch_ops::norm {
 
 namespace {
 
-// Where the ReLU passed: everywhere, by the forward formula, or by the stored output.
-enum Mask { kNone, kRecomputed, kStored };
+// Where the ReLU passed: everywhere, by the forward formula, or by the stored output. Or the slope of any
+// activation, by the forward formula with its residual.
+enum Mask { kNone, kRecomputed, kStored, kSlope };
 
-template <class T>
+// `General` takes the last, and only that, so that the others keep their registers.
+template <class T, bool General>
 struct Backward {
   using A = Acc<T>;
   BackwardParams p;
@@ -32,28 +34,35 @@ struct Backward {
     return {line_of<T>(p.norm, channel), inverse_deviation_of<T>(p.norm, channel)};
   }
 
-  // Calls `use(place, grad, x)` with the gradient before the ReLU.
+  __device__ bool clamps() const { return p.norm.activation != Activation::None; }
+
+  // Calls `use(place, grad, x)` with the gradient before the activation.
   template <Mask mask, int N, Schedule schedule, class Channel, class Use>
   __device__ __forceinline__ void each(const Walk<N, schedule>& walk, const void* grad,
                                        const Channel* channels, Use&& use) const {
     constexpr bool Stored = mask == kStored;
-    const A ceiling = p.norm.ceiling;
-    constexpr int kAhead = schedule == Schedule::Resident                        ? 4
-                           : schedule == Schedule::Columns || N * sizeof(T) < 16 ? 4
+    const A ceiling = ceiling_of(p.norm.activation);
+    constexpr int kLanes = Walk<N, schedule>::kLanes;
+    constexpr int kAhead = General && (N == 8 || schedule == Schedule::Resident) ? 2
+                           : schedule != Schedule::Nchw || N * sizeof(T) < 16    ? 4
                                                                                  : 2;
     walk.template each<kAhead>(
         [&](int64_t place, int index) {
           Vector<Vector<T, N>, 4> vectors{walk.template read<T>(1, grad, place, index),
                                           walk.template read<T>(0, p.x, place, index)};
           if (Stored) vectors[2] = load<N>(static_cast<const T*>(p.output) + place);
+          if (mask == kSlope && p.residual) vectors[2] = load<N>(static_cast<const T*>(p.residual) + place);
           return vectors;
         },
         [&](int64_t place, int index, const Vector<Vector<T, N>, 4>& vectors) {
-          auto grads = widen(vectors[0]), x = widen(vectors[1]), output = widen(vectors[2]);
-          if (mask != kNone) {
+          auto grads = widen(vectors[0]), x = widen(vectors[1]), third = widen(vectors[2]);
+          if constexpr (mask == kSlope) {
+            backpropagate(p.norm.activation, grads,
+                          [&](int i) { return channels[i % kLanes].line(x[i]) + third[i]; });
+          } else if (mask != kNone) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
-              const A y = Stored ? output[i] : channels[i % Walk<N, schedule>::kLanes].line(x[i]);
+              const A y = Stored ? third[i] : channels[i % kLanes].line(x[i]);
               if (y <= 0 || (!Stored && y >= ceiling)) grads[i] = 0;
             }
           }
@@ -70,14 +79,16 @@ struct Backward {
                                       double2* totals) const {
     constexpr int kLanes = Walk<N, schedule>::kLanes;
     A sums[kLanes] = {}, products[kLanes] = {};
-    auto add = [&](int64_t, const Vector<A, N>& grads, const Vector<A, N>& x) {
+    auto add = [&](int64_t place, const Vector<A, N>& grads, const Vector<A, N>& x) {
+      if (General && p.masked_grad) store(static_cast<T*>(p.masked_grad) + place, narrow<T>(grads));
 #pragma unroll
       for (int i = 0; i < N; ++i)
         sums[i % kLanes] += grads[i], products[i % kLanes] += grads[i] * (x[i] - given[i % kLanes].line.mean);
     };
-    p.output ? each<kStored>(walk, p.grad, given, add)
-    : p.relu ? each<kRecomputed>(walk, p.grad, given, add)
-             : each<kNone>(walk, p.grad, given, add);
+    General    ? each<kSlope>(walk, p.grad, given, add)
+    : p.output ? each<kStored>(walk, p.grad, given, add)
+    : clamps() ? each<kRecomputed>(walk, p.grad, given, add)
+               : each<kNone>(walk, p.grad, given, add);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) totals[i] = {sums[i], products[i]};
   }
@@ -113,8 +124,9 @@ struct Backward {
       }
       store(static_cast<T*>(p.x_gradient) + place, narrow<T>(grads));
     };
-    p.relu && !p.output ? each<kRecomputed>(walk, p.grad, constants, finish)
-                        : each<kNone>(walk, p.output ? p.masked_grad : p.grad, constants, finish);
+    General                 ? each<kSlope>(walk, p.grad, constants, finish)
+    : clamps() && !p.output ? each<kRecomputed>(walk, p.grad, constants, finish)
+                            : each<kNone>(walk, p.output ? p.masked_grad : p.grad, constants, finish);
   }
 
   __device__ void after_map() const {}
@@ -122,7 +134,9 @@ struct Backward {
 
 template <class T>
 Error launch_backward(const BackwardParams& p, const Target& target) {
-  return launch_pass<T>(Backward<T>{p}, p.sums, p.x_gradient, target);
+  return with_flag(p.norm.activation > Activation::Relu6 || p.residual, [&](auto is_general) {
+    return launch_pass<T>(Backward<T, is_general()>{p}, p.sums, p.x_gradient, target);
+  });
 }
 
 }  // namespace

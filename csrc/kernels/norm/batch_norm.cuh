@@ -14,31 +14,10 @@
 #include <cooperative_groups.h>
 
 #include "common/partial_sums.cuh"
-#include "common/reduce.cuh"
-#include "kernels/norm/walk.cuh"
+#include "epilogue/activation.cuh"
+#include "kernels/norm/statistics.cuh"
 
 namespace tch_ops::norm {
-
-template <class T>
-__device__ Acc<T> get(const PerChannel& values, int64_t channel, Acc<T> fallback = 0) {
-  if (!values.data) return fallback;
-  return values.is_wide ? static_cast<const Acc<T>*>(values.data)[channel]
-                        : widen(static_cast<const T*>(values.data)[channel]);
-}
-
-template <class T>
-__device__ void set(const PerChannel& values, int64_t channel, Acc<T> value) {
-  if (values.data && values.is_wide) static_cast<Acc<T>*>(values.data)[channel] = value;
-  if (values.data && !values.is_wide) static_cast<T*>(values.data)[channel] = T(value);
-}
-
-// y = (x - mean) * scale + bias. The backward pass repeats it bit for bit, to find where the ReLU passed.
-template <class A>
-struct Line {
-  A mean, scale, bias;
-
-  __device__ A operator()(A x) const { return fma(x - mean, scale, bias); }
-};
 
 template <class T>
 __device__ Acc<T> inverse_deviation_of(const Normalisation& norm, int64_t channel) {
@@ -55,7 +34,10 @@ __device__ Line<Acc<T>> line_of(const Normalisation& norm, int64_t channel) {
 
 __device__ inline double2* partials_of(const Tiling& s) { return static_cast<double2*>(s.partials); }
 
-__device__ inline void operator+=(double2& sum, double2 more) { sum.x += more.x, sum.y += more.y; }
+// Where a ReLU levels off. If it never does, NaN, which no value reaches.
+__device__ inline float ceiling_of(Activation activation) {
+  return activation == Activation::Relu6 ? 6 : NAN;
+}
 
 // Every thread gets the block's sum. Calls that follow each other alternate `buffer`, and so need no second
 // barrier.
@@ -134,29 +116,12 @@ __global__ __launch_bounds__(kColumnThreads, 2) void columns_kernel(const __grid
 #pragma unroll
     for (int i = 0; i < N; ++i) given[i] = pass.given(walk.channel(s, i));
     pass.sum(walk, given, own);
-    __shared__ double2 all[N][kColumnThreads];
-#pragma unroll
-    for (int i = 0; i < N; ++i) all[i][thread] = own[i];
-    __syncthreads();
-    // In two steps, since a narrow block has up to 256 rows: first each run of rows, into its first one.
-    constexpr int kRun = 16;
-    auto add_rows = [&](int i, int first, int end, int step) {
-      double2 total{};
-#pragma unroll 4
-      for (int row = first; row < end; row += step) total += all[i][row * blockDim.x + threadIdx.x];
-      return total;
-    };
-    for (int task = threadIdx.y; task / N * kRun < blockDim.y; task += blockDim.y) {
-      const int i = task % N, first = task / N * kRun;
-      all[i][first * blockDim.x + threadIdx.x] = add_rows(i, first, min(first + kRun, blockDim.y), 1);
-    }
-    __syncthreads();
-    for (int i = threadIdx.y; i < N && walk.first_column < s.columns(); i += blockDim.y) {
+    sum_over_rows<N>(own, [&](int i, double2 total) {
+      if (walk.first_column >= s.columns()) return;
       const int64_t column = walk.first_column + i;
-      const double2 total = add_rows(i, 0, blockDim.y, kRun);
       if (s.partials) partials_of(s)[walk.split * s.columns() + column] = total;
       if (!s.partials) pass.finish(column, pass.given(column), total, true);
-    }
+    });
   }
   if (!maps) return;
   if (sums && !s.partials) __syncthreads();

@@ -1,5 +1,5 @@
-// The `Pass` of batch_norm.cuh for the statistics and the normalisation, with its residual and ReLU; and the
-// update of the running statistics, a thread for each channel.
+// The `Pass` of batch_norm.cuh for the statistics and the normalisation, with its residual and activation;
+// and the update of the running statistics, a thread for each channel.
 #include "kernels/norm/batch_norm.cuh"
 
 namespace tch_ops::norm {
@@ -15,7 +15,8 @@ __device__ void move_running(const RunningStatistics& running, int64_t channel, 
   set<T>(running.var, channel, kept * before[1] + running.momentum * running.unbiasing * batch[1]);
 }
 
-template <class T>
+// Without `General` the activation only clamps, which leaves the registers for more loads.
+template <class T, bool General>
 struct Forward {
   using A = Acc<T>;
   ForwardParams p;
@@ -38,42 +39,14 @@ struct Forward {
             get<T>(p.norm.bias, channel), get<T>(p.running.mean, channel), get<T>(p.running.var, channel)};
   }
 
-  // A thread measures from its own first value, so that neither a large mean nor an outlier costs f32 its
-  // digits.
-  template <int N, Schedule schedule>
-  __device__ __forceinline__ void sum(const Walk<N, schedule>& walk, const Given* given,
-                                      double2* totals) const {
-    constexpr int kLanes = Walk<N, schedule>::kLanes;
-    Vector<A, kLanes> start{};
-    if (walk.count > 0)
-      start = widen(
-          load<kLanes>(schedule == Schedule::Resident ? walk.template kept<T>(0, 0) : x() + walk.place));
-    A sums[kLanes] = {}, squares[kLanes] = {};
-    walk.template each<(schedule == Schedule::Resident                        ? 4
-                        : schedule == Schedule::Columns || N * sizeof(T) < 16 ? 8
-                                                                              : 4)>(
-        [&](int64_t place, int index) { return walk.template read<T>(0, p.x, place, index); },
-        [&](int64_t, int, const Vector<T, N>& vector) {
-          const auto values = widen(vector);
-#pragma unroll
-          for (int i = 0; i < N; ++i) {
-            const A distance = values[i] - start[i % kLanes];
-            sums[i % kLanes] += distance, squares[i % kLanes] += distance * distance;
-          }
-        });
-    const double count = max(walk.count, 0) * (N / kLanes);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const double offset = double(start[i]) - given[i].origin;
-      totals[i] = {sums[i] + count * offset, squares[i] + offset * (2 * double(sums[i]) + count * offset)};
-    }
+  template <class Walk>
+  __device__ __forceinline__ void sum(const Walk& walk, const Given* given, double2* totals) const {
+    sum_distances(walk, x(), [&](int lane) { return given[lane].origin; }, totals);
   }
 
   __device__ Constants finish(int64_t channel, const Given& given, double2 total, bool writes) const {
-    const double distance = total.x * p.tiling.inverse_count;
-    const A mean = given.origin + distance,
-            var = relu(total.y * p.tiling.inverse_count - distance * distance);
-    const A inverse_deviation = rsqrt(var + A(p.norm.eps));
+    const Moments<A> moments(given.origin, total, p.tiling.inverse_count);
+    const A mean = moments.mean, var = moments.var, inverse_deviation = moments.inverse_deviation(p.norm.eps);
     if (writes) {
       set<T>(p.norm.mean, channel, mean);
       set<T>(p.norm.var, channel, p.norm.is_inverted ? inverse_deviation : var);
@@ -89,10 +62,11 @@ struct Forward {
   __device__ __forceinline__ void map(const Walk<N, schedule>& walk, const Constants* lines) const {
     constexpr int kLanes = Walk<N, schedule>::kLanes,
                   kAhead = schedule == Schedule::Columns || N * sizeof(T) < 16 ? 8 : 4;
-    const A ceiling = p.norm.ceiling;
-    auto run = [&](auto adds) {
-      walk.template each<(schedule == Schedule::Resident ? 4
-                          : adds()                       ? kAhead / 2
+    const A ceiling = ceiling_of(p.norm.activation);
+    auto run = [&](auto may_add) {
+      const bool adds = may_add() && (!General || p.residual);
+      walk.template each<(schedule == Schedule::Resident ? (General ? 2 : 4)
+                          : may_add()                    ? kAhead / 2
                                                          : kAhead)>(
           [&](int64_t place, int index) {
             Vector<Vector<T, N>, 2> vectors{walk.template read<T>(0, p.x, place, index)};
@@ -106,14 +80,16 @@ struct Forward {
               values[i] = lines[i % kLanes](values[i]);
               if (adds) values[i] += residual[i];
             }
-            if (p.relu) {
+            if constexpr (General) {
+              activate(p.norm.activation, values);
+            } else if (p.norm.activation != Activation::None) {
 #pragma unroll
               for (int i = 0; i < N; ++i) values[i] = values[i] > ceiling ? ceiling : relu(values[i]);
             }
             store(static_cast<T*>(p.output) + place, narrow<T>(values));
           });
     };
-    p.residual ? run(std::true_type()) : run(std::false_type());
+    General || p.residual ? run(std::true_type()) : run(std::false_type());
   }
 
   // The threads of the whole grid take the channels round robin.
@@ -124,6 +100,7 @@ struct Forward {
     for (int64_t channel = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x;
          channel < p.tiling.channels; channel += gridDim.x * threads) {
       set<T>(p.saved_mean, channel, get<T>(p.norm.mean, channel));
+      set<T>(p.saved_var, channel, get<T>(p.norm.var, channel));
       set<T>(p.saved_inverse, channel, inverse_deviation_of<T>(p.norm, channel));
     }
   }
@@ -131,7 +108,9 @@ struct Forward {
 
 template <class T>
 Error launch_forward(const ForwardParams& p, const Target& target) {
-  return launch_pass<T>(Forward<T>{p}, p.training, true, target);
+  return with_flag(p.norm.activation > Activation::Relu6, [&](auto is_general) {
+    return launch_pass<T>(Forward<T, is_general()>{p}, p.training, true, target);
+  });
 }
 
 template <class T>

@@ -1,4 +1,4 @@
-// How a thread walks its share of batch norm's data.
+// How a thread walks its share of a norm's data.
 #pragma once
 
 #include "abi/norm.h"
@@ -14,6 +14,11 @@ struct Walk {
   int64_t place, step, first_column, jump;
   int count, split, slot_size, to_row_end, row_step, row_size;
 
+  // In even steps, which reach no end of a row.
+  __device__ Walk(int64_t place, int64_t step, int count)
+      : place(place), step(step), jump(0), count(count), to_row_end(1), row_step(0), row_size(1) {}
+
+  // Batch norm's.
   __device__ Walk(const Tiling& s, Digits block, bool backwards) {
     if constexpr (Columns) {
       first_column = (int64_t(block.next(gridDim.x / s.splits)) * blockDim.x + threadIdx.x) * N;
@@ -21,7 +26,7 @@ struct Walk {
       const int64_t row = int64_t(split) * blockDim.y + threadIdx.y, rows = int64_t(s.splits) * blockDim.y;
       count = first_column < s.columns() ? (s.outer - row + rows - 1) / rows : 0;
       place = row * s.columns() + first_column, step = rows * s.columns();
-      if (backwards) place += (count - 1) * step, step = -step;
+      if (backwards) reverse();
     } else {
       split = block.next(s.splits), first_column = block.rest;
       const int64_t row_vectors = s.inner / N, vectors = s.outer * row_vectors, share = s.share(N);
@@ -35,6 +40,9 @@ struct Walk {
       step = blockDim.x / row_vectors * s.columns() + row_step * N, jump = s.columns() - s.inner;
     }
   }
+
+  // If its steps are even.
+  __device__ void reverse() { place += (count - 1) * step, step = -step; }
 
   __device__ int64_t channel(const Tiling& s, int lane) const {
     if (!Columns) return first_column;

@@ -4,7 +4,6 @@
 use tch::{Kind, Tensor};
 
 use super::{INPUT, Pass, Route, alignment, describe, is_plain, needs, on_device_of, output_mask};
-use crate::Result;
 use crate::accelerate::rule::Problem;
 use crate::dispatch::{Args, Outputs, empty, sizes};
 use crate::kernels::norm::{self, Forward, Reverse, Running, Settings};
@@ -12,6 +11,7 @@ use crate::ops::batch_norm::cpu;
 use crate::sys::ffi;
 use crate::tensor::check::{self, accumulator};
 use crate::tensor::layout::Layout;
+use crate::{Activation, Result};
 
 /// Which of libtorch's two pairs of operators. They differ in their arguments' names, checks and outputs.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,8 +73,7 @@ fn settings(x: &Tensor, eps: f64, is_inverted: bool) -> Result<Settings> {
         layout,
         sizes: layout.around(&x.size(), 1),
         eps,
-        relu: false,
-        ceiling: f64::NAN,
+        activation: Activation::None,
         is_inverted,
     })
 }
@@ -149,7 +148,7 @@ fn forward(args: &Args, backend: Backend) -> Result<Outputs> {
         output: &output,
         training,
         running: running.filter(|_| training),
-        saved: if saves && !training { own } else { [None; 2] },
+        saved: if saves && !training { [own[0], None, own[1]] } else { [None; 3] },
     };
     on_device_of(x, [norm::forward, cpu::forward], |run| run(&settings, &pass))?;
     Ok([output, mean, inverse].into_iter().chain(reserve).map(Some).collect())
@@ -216,6 +215,7 @@ fn backward(args: &Args, backend: Backend) -> Result<Outputs> {
             x,
             per_channel,
             output: None,
+            residual: None,
             training: call.is_training,
             x_gradient,
             masked_grad: None,

@@ -6,7 +6,7 @@ use tch::Kind;
 
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::{
-    Alignment, TUNED_SMS, bytes_of, ceil_div, partial_sum_sharers, round_up, type_name,
+    Alignment, LONGEST_THREAD_SUM, TUNED_SMS, bytes_of, ceil_div, partial_sum_sharers, round_up, type_name,
 };
 use crate::sys::abi::norm::{COLUMN_THREADS, Card, Grid, NCHW_THREADS, RESIDENT_THREADS, Schedule, Tiling};
 
@@ -160,7 +160,7 @@ impl NormProblem {
             let (across, width) = (ceil_div(vectors, 32), ceil_div(vectors, ceil_div(vectors, 32)));
             // Two blocks fit an SM. A thread's f32 sums stay short, and the partial sums smaller than the input.
             let rows_at_once = COLUMN_THREADS / vectors.min(32);
-            let splits = (2 * TUNED_SMS / across).max(outer / (rows_at_once * 4096));
+            let splits = (2 * TUNED_SMS / across).max(outer / (rows_at_once * LONGEST_THREAD_SUM));
             let splits = splits.clamp(1, ceil_div(outer, 8 * rows_at_once).min(outer / 16));
             let grid = Grid::new(across * splits, [width, COLUMN_THREADS / width], 0);
             if self.sums && self.maps && inner == 1 && grid.blocks <= 2 * i64::from(self.card.sms) {

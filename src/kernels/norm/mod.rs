@@ -16,6 +16,7 @@ use crate::sys::abi::norm::{
     BackwardParams, ForwardParams, Normalisation, PerChannel, RunningStatistics, Schedule, Tiling,
     UpdateParams,
 };
+use crate::tensor::activation::Activation;
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
 
@@ -24,9 +25,7 @@ pub struct Settings {
     pub layout: Layout,
     pub sizes: [i64; 3],
     pub eps: f64,
-    pub relu: bool,
-    /// Where the ReLU levels off. If it never does, NaN, which no value reaches.
-    pub ceiling: f64,
+    pub activation: Activation,
     /// Whether `1 / sqrt(variance + eps)` stands in for the variance, as in what libtorch saves.
     pub is_inverted: bool,
 }
@@ -62,8 +61,8 @@ pub struct Forward<'a> {
     pub training: bool,
     /// Training moves them.
     pub running: Option<Running<'a>>,
-    /// Evaluation writes the mean and `1 / sqrt(variance + eps)` into these contiguous tensors.
-    pub saved: [Option<&'a Tensor>; 2],
+    /// Evaluation writes the mean, the variance and `1 / sqrt(variance + eps)` into these contiguous tensors.
+    pub saved: [Option<&'a Tensor>; 3],
 }
 
 /// The tensors of a backward pass.
@@ -71,16 +70,18 @@ pub struct Reverse<'a> {
     pub grad: &'a Tensor,
     pub x: &'a Tensor,
     pub per_channel: [Option<&'a Tensor>; 4],
+    /// After a residual, a ReLU has the output. Other activations have the residual itself.
     pub output: Option<&'a Tensor>,
+    pub residual: Option<&'a Tensor>,
     pub training: bool,
     pub x_gradient: Option<Tensor>,
-    /// The gradient before the ReLU, which is the residual's.
+    /// The gradient before the activation, which is the residual's.
     pub masked_grad: Option<Tensor>,
     pub per_channel_gradients: [Option<Tensor>; 4],
 }
 
 impl PerChannel {
-    fn of(tensor: Option<&Tensor>) -> Self {
+    pub(super) fn of(tensor: Option<&Tensor>) -> Self {
         let is_wide = tensor.map(Tensor::kind).is_some_and(|kind| kind == accumulator(kind));
         Self { data: address(tensor), is_wide: is_wide.into() }
     }
@@ -109,8 +110,9 @@ impl Shared {
         }
         let [weight, bias, mean, var] =
             std::array::from_fn(|i| PerChannel::of(owners[i].as_ref().or(per_channel[i])));
-        let Settings { eps, ceiling, is_inverted, .. } = *settings;
-        let norm = Normalisation { weight, bias, mean, var, eps, ceiling, is_inverted: is_inverted.into() };
+        let Settings { eps, activation, is_inverted, .. } = *settings;
+        let (activation, is_inverted) = (activation.into(), is_inverted.into());
+        let norm = Normalisation { weight, bias, mean, var, eps, activation, is_inverted };
         // One allocation serves both, since the host bounds small layers.
         let (mut tiling, pairs) = (config.tiling, spare + config.partials);
         owners[4] = (pairs > 0).then(|| scratch(x, &[pairs, 2], Kind::Double)).transpose()?;
@@ -145,8 +147,7 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
         maps: true,
     };
     let shared = Shared::new(&problem, settings, &x, pass.per_channel, 0)?;
-    let (training, relu) = (pass.training.into(), settings.relu.into());
-    let [saved_mean, saved_inverse] = pass.saved.map(PerChannel::of);
+    let [saved_mean, saved_var, saved_inverse] = pass.saved.map(PerChannel::of);
     // SAFETY: all tensors of the data's shape are dense in the layout, and `shared` owns the others.
     unsafe {
         ForwardParams {
@@ -157,9 +158,9 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
             output,
             running: pass.running.map(Running::params).unwrap_or_default(),
             saved_mean,
+            saved_var,
             saved_inverse,
-            training,
-            relu,
+            training: pass.training.into(),
         }
         .launch(&target)
     }
@@ -168,18 +169,21 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
 pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
     let (x, grad, target) =
         (arranged(settings.layout, pass.x)?, arranged(settings.layout, pass.grad)?, Target::of(pass.x)?);
-    let stored = pass.output.map(|output| arranged(settings.layout, output)).transpose()?;
-    // If nobody wants it, it waits where the input's gradient will replace it.
-    let masked = stored.as_ref().and(pass.masked_grad.as_ref().or(pass.x_gradient.as_ref()));
-    let addresses @ [x_data, grad, output, masked_grad, x_gradient] =
-        [Some(&x), Some(&grad), stored.as_ref(), masked, pass.x_gradient.as_ref()].map(address);
+    let [stored, residual] = [pass.output, pass.residual]
+        .map(|tensor| tensor.map(|tensor| arranged(settings.layout, tensor)).transpose());
+    let (stored, residual) = (stored?, residual?);
+    // If nobody wants it, the output's mask waits where the input's gradient will replace it.
+    let masked = pass.masked_grad.as_ref().or(stored.as_ref().and(pass.x_gradient.as_ref()));
+    let addresses @ [x_data, grad, output, residual, masked_grad, x_gradient] =
+        [Some(&x), Some(&grad), stored.as_ref(), residual.as_ref(), masked, pass.x_gradient.as_ref()]
+            .map(address);
     let problem = NormProblem {
         card: target.card,
         kind: x.f_kind()?,
         sizes: settings.sizes,
         alignment: Alignment::of(addresses),
         is_backward: true,
-        sums: pass.training || stored.is_some() || pass.per_channel_gradients.iter().any(Option::is_some),
+        sums: pass.training || masked.is_some() || pass.per_channel_gradients.iter().any(Option::is_some),
         maps: pass.x_gradient.is_some(),
     };
     let shared = Shared::new(
@@ -197,6 +201,7 @@ pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
         grad,
         x: x_data,
         output,
+        residual,
         masked_grad,
         x_gradient,
         weight_gradient,
@@ -204,7 +209,6 @@ pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
         mean_gradient,
         var_gradient,
         corrections: shared.spare,
-        relu: settings.relu.into(),
         sums: problem.sums.into(),
     };
     // SAFETY: all tensors of the data's shape are dense in the layout, and `shared` owns the others.

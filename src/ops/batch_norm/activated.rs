@@ -1,15 +1,13 @@
-//! Batch norm with any activation, alone and after a convolution, as composites of the other batch norm operators.
+//! Batch norm with any activation: alone, and as a composite after a convolution.
 
 use tch::Tensor;
 
-use super::check::BatchNormCall;
-use super::{BatchNormOptions, f_batch_norm, f_batch_norm_eval, f_batch_norm_eval_relu6, f_batch_norm_relu6};
+use super::BatchNormAct;
 use crate::dispatch::{Args, Operator, Value, exactly};
-use crate::error::require;
 use crate::ops::conv_nd::check::ConvNdCall;
 use crate::ops::conv_nd::convolve;
 use crate::ops::{Builtin, panicking};
-use crate::tensor::check::{self, widened};
+use crate::tensor::check;
 use crate::{Activation, ConvOptions, Result};
 
 /// The settings of [`f_batch_norm_act`].
@@ -107,69 +105,6 @@ pub fn f_conv_batch_norm(
 }
 panicking!(conv_batch_norm = f_conv_batch_norm(x: &Tensor, weight: &Tensor, scale: Option<&Tensor>, offset: Option<&Tensor>, residual: Option<&Tensor>, options: &ConvOptions, eps: f64) -> (Tensor, Tensor, Tensor));
 
-/// Of checked arguments.
-fn normalise(
-    x: &Tensor,
-    [weight, bias, residual]: [Option<&Tensor>; 3],
-    options: BatchNormActOptions,
-) -> Result<Vec<Tensor>> {
-    let BatchNormActOptions { statistics, eps, channel_dim, activation } = options;
-    let has_relu6 = activation == Activation::Relu6 && residual.is_none();
-    if !has_relu6 && !matches!(activation, Activation::None | Activation::Relu) {
-        // In f32 beside halves, so that the result is rounded once.
-        let [weight, bias] = [weight, bias].map(|parameter| parameter.map(widened).transpose());
-        let wide =
-            statistics.map(|given| given.map(widened)).into_iter().flatten().collect::<Result<Vec<_>>>()?;
-        let statistics_wide = wide.first_chunk().map(<[Tensor; 2]>::each_ref);
-        let plain =
-            BatchNormActOptions { statistics: statistics_wide, activation: Activation::None, ..options };
-        let mut outputs = normalise(&widened(x)?, [weight?.as_ref(), bias?.as_ref(), None], plain)?;
-        outputs[0] = activation.of_sum(outputs[0].shallow_clone(), &[residual])?.f_to_kind(x.f_kind()?)?;
-        return Ok(outputs);
-    }
-    let fused = BatchNormOptions { eps, channel_dim, residual, relu: activation == Activation::Relu };
-    let three = |outputs| <[_; 3]>::from(outputs).into();
-    Ok(match (statistics, has_relu6) {
-        (None, false) => three(f_batch_norm(x, weight, bias, fused)?),
-        (None, true) => three(f_batch_norm_relu6(x, weight, bias, eps, channel_dim)?),
-        (Some([mean, var]), false) => vec![f_batch_norm_eval(x, weight, bias, mean, var, fused)?],
-        (Some([mean, var]), true) => {
-            vec![f_batch_norm_eval_relu6(x, weight, bias, mean, var, eps, channel_dim)?]
-        }
-    })
-}
-
-pub struct BatchNormAct;
-
-impl Operator for BatchNormAct {
-    const SCHEMA: &str = "tch_ops::batch_norm_act(Tensor x, Tensor? weight, Tensor? bias, Tensor? mean=None, \
-                          Tensor? var=None, float eps=1e-05, int channel_dim=1, Tensor? residual=None, \
-                          str activation=\"none\") -> (Tensor, Tensor, Tensor)";
-
-    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let call = BatchNormCall::of(args)?;
-        let [weight, bias, residual, mean, var] =
-            ["weight", "bias", "residual", "mean", "var"].map(|name| args.optional_tensor(name));
-        let (mean, var) = (mean?, var?);
-        let missing = if mean.is_none() { "mean" } else { "var" };
-        require!(mean.is_some() == var.is_some(), missing, "both `mean` and `var`, or neither", "only one");
-        if mean.is_none() {
-            call.check_count()?;
-        }
-        let options = BatchNormActOptions {
-            statistics: mean.zip(var).map(Into::into),
-            eps: check::eps(args)?,
-            channel_dim: args.int("channel_dim")?,
-            activation: Activation::of(args)?,
-        };
-        let mut outputs = normalise(args.tensor("x")?, [weight?, bias?, residual?], options)?;
-        for given in options.statistics.into_iter().flatten() {
-            outputs.push(given.f_detach()?.f_to_dtype(given.f_kind()?, false, true)?);
-        }
-        Ok(outputs)
-    }
-}
-
 pub struct ConvBatchNorm;
 
 impl Operator for ConvBatchNorm {
@@ -188,6 +123,6 @@ impl Operator for ConvBatchNorm {
             .channel_dim(conv.has_batch.into())
             .activation(Activation::of(args)?);
         let y = conv.delivered(&convolve(&conv, None, None, Activation::None)?)?;
-        normalise(&y, [scale, offset, residual], options)
+        Ok(<[_; 3]>::from(f_batch_norm_act(&y, scale, offset, residual, options)?).into())
     }
 }

@@ -2,12 +2,12 @@
 
 use tch::{Kind, Tensor};
 
-use crate::Result;
 use crate::dispatch::{Args, Dim, Dims};
 use crate::error::require;
 use crate::kernels::norm::Settings;
 use crate::tensor::check;
 use crate::tensor::layout::Layout;
+use crate::{Activation, Result};
 
 pub struct BatchNormCall {
     pub kind: Kind,
@@ -58,11 +58,10 @@ pub fn check_count(shape: &[Dim], channel_axis: usize) -> Result<()> {
     Err(crate::Error::argument("x", "more than one value per channel", format_args!("the shape {shape:?}")))
 }
 
-/// Of arguments that have been checked. The operators with a ReLU6 have no `relu` and no `residual`.
-pub fn settings_of(args: &Args, is_relu6: bool) -> Result<Settings> {
+/// Of arguments that have been checked.
+pub fn settings_of(args: &Args, activation: Activation) -> Result<Settings> {
     let x = args.tensor("x")?;
     let (layout, shape) = (Layout::of(x)?, x.size());
     let sizes = layout.around(&shape, args.int("channel_dim")?.rem_euclid(shape.len() as i64) as usize);
-    let (relu, ceiling) = if is_relu6 { (true, 6.0) } else { (args.bool("relu")?, f64::NAN) };
-    Ok(Settings { layout, sizes, eps: args.float("eps")?, relu, ceiling, is_inverted: false })
+    Ok(Settings { layout, sizes, eps: args.float("eps")?, activation, is_inverted: false })
 }

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use crate::Result;
 use crate::kernels::norm::{Forward, Reverse, Running, Settings};
 use crate::sys::parallel_for_each;
 use crate::tensor::host::{self, Real, Values, with_real};
+use crate::{Activation, Result};
 
 /// Data of the shape `[outer][channels][inner]`, cut into tasks by its shape alone, so that sums keep their order.
 #[derive(Clone, Copy)]
@@ -160,6 +160,12 @@ impl<F: Real> Line<F> {
     }
 }
 
+/// Whether there is a ReLU, and where it levels off: if it never does, NaN, which no value reaches. Loops over these
+/// use vectors, which those over any activation do not.
+fn clamp_of<F: Real>(activation: Activation) -> (bool, F) {
+    (activation != Activation::None, if activation == Activation::Relu6 { F::rounded(6.0) } else { F::nan() })
+}
+
 pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
     with_real!(pass.x.f_kind()?, forward_in(settings, pass))
 }
@@ -171,8 +177,7 @@ pub fn backward(settings: &Settings, pass: Reverse) -> Result<()> {
 fn forward_in<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
     let (data, read) = (Data::of(settings), |tensor| Values::<F>::of(&settings.layout.view(tensor)?));
     let (x, residual) = (read(pass.x)?, pass.residual.map(read).transpose()?);
-    let (inputs, adds, relu) =
-        ([&x[..], &x, residual.as_ref().unwrap_or(&x)], residual.is_some(), settings.relu);
+    let (inputs, adds) = ([&x[..], &x, residual.as_ref().unwrap_or(&x)], residual.is_some());
     if let ([.., Some(mean), Some(var)], true) = (pass.per_channel, pass.training) {
         // Distances from the channel's first value keep their digits beside a large mean.
         let origins: Vec<_> = (0..data.channels).map(|channel| x[channel * data.inner].as_f64()).collect();
@@ -191,31 +196,53 @@ fn forward_in<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
             let _ = var.shallow_clone().f_add_scalar_(settings.eps)?.f_rsqrt_()?;
         }
     }
-    let (lines, ceiling) = (Line::<F>::all(pass.per_channel, settings)?, F::rounded(settings.ceiling));
-    if let [Some(mean), Some(inverse)] = pass.saved {
-        let (means, inverses): (Vec<_>, Vec<_>) =
-            lines.iter().map(|line| (line.mean.as_f64(), line.inverse_deviation.as_f64())).unzip();
-        host::assign(&mut mean.shallow_clone(), &means)?;
-        host::assign(&mut inverse.shallow_clone(), &inverses)?;
+    let lines = Line::<F>::all(pass.per_channel, settings)?;
+    let inverses: Vec<_> = lines.iter().map(|line| line.inverse_deviation).map(F::as_f64).collect();
+    pass.saved[2].map(|saved| host::assign(&mut saved.shallow_clone(), &inverses)).transpose()?;
+    for (saved, given) in pass.saved.iter().zip(&pass.per_channel[2..]) {
+        saved.zip(*given).map(|(saved, given)| saved.shallow_clone().f_copy_(given)).transpose()?;
     }
-    data.map(&mut settings.layout.view(pass.output)?, inputs, &lines, move |line, [x, _, residual]| {
-        let y = line.at(x) + residual.unless(!adds);
+
+    let (mut output, activation) = (settings.layout.view(pass.output)?, settings.activation);
+    let sum = move |line: Line<F>, [x, _, residual]: [F; 3]| line.at(x) + residual.unless(!adds);
+    if !activation.clamps() {
+        return data
+            .map(&mut output, inputs, &lines, move |line, values| activation.apply(sum(line, values)));
+    }
+    let (relu, ceiling) = clamp_of::<F>(activation);
+    data.map(&mut output, inputs, &lines, move |line, values| {
+        let y = sum(line, values);
         if y > ceiling { ceiling } else { y.unless(relu & (y <= F::zero())) }
     })
 }
 
-fn backward_in<F: Real>(settings: &Settings, mut pass: Reverse) -> Result<()> {
-    let (data, read) = (Data::of(settings), |tensor| Values::<F>::of(&settings.layout.view(tensor)?));
-    let (x, grad, output) = (read(pass.x)?, read(pass.grad)?, pass.output.map(read).transpose()?);
-    let (inputs, is_stored, relu) =
-        ([&x[..], &grad, output.as_ref().unwrap_or(&x)], output.is_some(), settings.relu);
-    let (lines, ceiling) = (Line::<F>::all(pass.per_channel, settings)?, F::rounded(settings.ceiling));
-    let masked = move |line: Line<F>, [x, grad, output]: [F; 3]| {
+fn backward_in<F: Real>(settings: &Settings, pass: Reverse) -> Result<()> {
+    let (activation, is_stored, adds) = (settings.activation, pass.output.is_some(), pass.residual.is_some());
+    if adds || !activation.clamps() {
+        return backward_through(settings, pass, move |line: Line<F>, [x, grad, residual]| {
+            activation.backpropagate(grad, line.at(x) + residual.unless(!adds))
+        });
+    }
+    let (relu, ceiling) = clamp_of::<F>(activation);
+    backward_through(settings, pass, move |line: Line<F>, [x, grad, output]| {
         let y = line.at(x);
         grad.unless(
             relu & (is_stored & (output <= F::zero()) | !is_stored & ((y <= F::zero()) | (y >= ceiling))),
         )
-    };
+    })
+}
+
+/// `masked` gives the gradient before the activation, from x, the incoming gradient, and the output or the residual.
+fn backward_through<F: Real>(
+    settings: &Settings,
+    mut pass: Reverse,
+    masked: impl Fn(Line<F>, [F; 3]) -> F + Copy + Sync,
+) -> Result<()> {
+    let (data, read) = (Data::of(settings), |tensor| Values::<F>::of(&settings.layout.view(tensor)?));
+    let (x, grad, third) =
+        (read(pass.x)?, read(pass.grad)?, pass.output.or(pass.residual).map(read).transpose()?);
+    let inputs = [&x[..], &grad, third.as_ref().unwrap_or(&x)];
+    let lines = Line::<F>::all(pass.per_channel, settings)?;
 
     let sums = data.sum(inputs, &lines, move |line, values| {
         let grad = masked(line, values).as_f64();

@@ -3,9 +3,11 @@
 pub mod activated;
 mod check;
 pub mod cpu;
+mod gradients;
 mod operators;
 
-pub use operators::{Eval, Gradients, Train, Update};
+pub use gradients::{ActGradients, Gradients};
+pub use operators::{BatchNormAct, Eval, Train, Update};
 use tch::Tensor;
 
 use super::{Builtin, panicking};

@@ -1,101 +1,207 @@
-//! The batch norm operators, as the dispatcher sees them.
+//! The batch norm operators, as the dispatcher sees them. They differ only in how their schemas name things.
 
 use tch::Tensor;
 
 use super::check::{BatchNormCall, settings_of};
-use super::cpu;
-use crate::dispatch::{Args, Backward, Operator, Saves, empty};
+use super::{ActGradients, Gradients, cpu};
+use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty};
 use crate::error::require;
-use crate::kernels::norm::{self, Forward, Reverse, Running, Settings};
+use crate::kernels::norm::{self, Forward, Running, Settings};
 use crate::ops::Builtin;
 use crate::tensor::check;
-use crate::tensor::wanted::{self, Wanted};
-use crate::{Error, Result};
+use crate::tensor::wanted::Wanted;
+use crate::{Activation, Result};
 
-/// What the four public operators share.
-struct Public;
+/// How a schema says what follows the normalisation.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// By `residual` and `relu`.
+    Relu,
+    /// By its name alone, and without a residual.
+    Relu6,
+    /// By `residual` and `activation`.
+    Named,
+}
+
+impl Ending {
+    pub const fn of(is_relu6: bool) -> Self {
+        if is_relu6 { Self::Relu6 } else { Self::Relu }
+    }
+
+    pub fn activation(self, args: &Args) -> Result<Activation> {
+        match self {
+            Self::Relu => Ok(if args.bool("relu")? { Activation::Relu } else { Activation::None }),
+            Self::Relu6 => Ok(Activation::Relu6),
+            Self::Named => Activation::of(args),
+        }
+    }
+}
+
+/// What the public operators share.
+#[derive(Clone, Copy)]
+struct Public {
+    ending: Ending,
+    training: bool,
+}
 
 impl Public {
-    fn outputs(args: &Args, training: bool) -> Result<Vec<Tensor>> {
+    fn outputs(self, args: &Args) -> Result<Vec<Tensor>> {
         let (call, x) = (BatchNormCall::of(args)?, args.tensor("x")?);
-        check::eps(args)?;
+        check::eps(args).and(self.ending.activation(args))?;
         let mut outputs = vec![call.empty_like_x(x)?];
-        if training {
+        if self.training {
             call.check_count()?;
-            for _ in 0..2 {
-                outputs.push(empty(x, &[call.channels()], check::accumulator(call.kind))?);
+        }
+        for name in ["mean", "var"] {
+            let kind =
+                if self.training { check::accumulator(call.kind) } else { args.tensor(name)?.f_kind()? };
+            if self.training || self.ending == Ending::Named {
+                outputs.push(empty(x, &[call.channels()], kind)?);
             }
         }
         Ok(outputs)
     }
 
     fn run(
+        self,
         args: &Args,
-        outputs: &[Tensor],
-        is_relu6: bool,
+        outputs: &mut [Tensor],
         compute: fn(&Settings, &Forward) -> Result<()>,
     ) -> Result<()> {
-        let (x, training) = (args.tensor("x")?, outputs.len() == 3);
+        let (x, training) = (args.tensor("x")?, self.training);
         if x.numel() == 0 {
-            return Ok(outputs[1..]
-                .iter()
-                .try_for_each(|statistic| statistic.shallow_clone().f_fill_(f64::NAN).map(drop))?);
+            for (statistic, name) in outputs[1..].iter_mut().zip(["mean", "var"]) {
+                if training {
+                    statistic.f_fill_(f64::NAN).map(drop)
+                } else {
+                    statistic.f_copy_(args.tensor(name)?)
+                }?;
+            }
+            return Ok(());
         }
         let [mean, var] =
             if training { [&outputs[1], &outputs[2]] } else { [args.tensor("mean")?, args.tensor("var")?] };
-        let per_channel =
-            [args.optional_tensor("weight")?, args.optional_tensor("bias")?, Some(mean), Some(var)];
-        let residual = if is_relu6 { None } else { args.optional_tensor("residual")? };
-        compute(
-            &settings_of(args, is_relu6)?,
-            &Forward {
-                x,
-                per_channel,
-                residual,
-                output: &outputs[0],
-                training,
-                running: None,
-                saved: [None; 2],
-            },
-        )
+        let pass = Forward {
+            x,
+            per_channel: [
+                args.optional_tensor("weight")?,
+                args.optional_tensor("bias")?,
+                Some(mean),
+                Some(var),
+            ],
+            residual: if self.ending == Ending::Relu6 { None } else { args.optional_tensor("residual")? },
+            output: &outputs[0],
+            training,
+            running: None,
+            saved: if training { [None; 3] } else { [outputs.get(1), outputs.get(2), None] },
+        };
+        compute(&settings_of(args, self.ending.activation(args)?)?, &pass)
     }
 
-    fn saves(args: &Args, is_relu6: bool) -> Result<Saves> {
+    fn saves(self, args: &Args) -> Result<Saves> {
         let saves = Saves::nothing().argument("x").argument("weight").argument("bias");
-        // After a residual, only the output tells where the ReLU passed.
-        Ok(if !is_relu6 && args.bool("relu")? && args.has("residual")? { saves.output(0) } else { saves })
+        let has_residual = self.ending != Ending::Relu6 && args.has("residual")?;
+        let saves = match self.ending.activation(args)? {
+            activation if activation == Activation::None || !has_residual => saves,
+            // The next layer keeps the output anyway, and that tells where a ReLU passed.
+            Activation::Relu => saves.output(0),
+            _ => saves.argument("residual"),
+        };
+        let saves =
+            if self.training { saves.output(1).output(2) } else { saves.argument("mean").argument("var") };
+        let has_statistics = self.training || self.ending == Ending::Named;
+        Ok(if has_statistics { saves.non_differentiable(1).non_differentiable(2) } else { saves })
     }
 
-    fn backward(pass: &mut Backward, training: bool, is_relu6: bool) -> Result<()> {
-        let (args, output) = (pass.args(), pass.output(0).ok());
+    fn backward(self, pass: &mut Backward) -> Result<()> {
+        let (Self { ending, training }, args) = (self, pass.args());
         let [mean, var] = if training {
             [pass.output(1)?, pass.output(2)?]
         } else {
             [args.tensor("mean")?, args.tensor("var")?]
         };
-        let masked = if output.is_some() { "residual" } else { "" };
+        let (activation, output) = (ending.activation(args)?, pass.output(0).ok());
+        // What was not saved is absent here.
+        let residual = if ending == Ending::Named { args.optional_tensor("residual")? } else { None };
+        let is_masked = output.or(residual).is_some();
         let [by_mean, by_var] = if training { [""; 2] } else { ["mean", "var"] };
+        let masked = if is_masked { "residual" } else { "" };
         let wanted = Wanted::by(pass, ["x", masked, "weight", "bias", by_mean, by_var])?;
-        let backward = if is_relu6 { Gradients::<true>::call } else { Gradients::<false>::call };
-        let gradients = backward(&[
-            pass.grad(0)?.into(),
-            args.tensor("x")?.into(),
-            args.optional_tensor("weight")?.into(),
-            args.optional_tensor("bias")?.into(),
-            mean.into(),
-            var.into(),
-            output.into(),
-            args.float("eps")?.into(),
-            args.int("channel_dim")?.into(),
-            (is_relu6 || args.bool("relu")?).into(),
-            training.into(),
-            wanted.flags(),
-        ])?;
-        if !is_relu6 && masked.is_empty() && pass.needs("residual")? {
+
+        let (weight, bias) = (args.optional_tensor("weight")?, args.optional_tensor("bias")?);
+        let tensors =
+            [Some(pass.grad(0)?), Some(args.tensor("x")?), weight, bias, Some(mean), Some(var), output];
+        let mut arguments = Vec::from(tensors.map(Value::from));
+        arguments.extend([args.float("eps")?.into(), args.int("channel_dim")?.into()]);
+        arguments.push(if ending == Ending::Named {
+            activation.into()
+        } else {
+            (activation != Activation::None).into()
+        });
+        arguments.extend([training.into(), wanted.flags()]);
+        let gradients = match ending {
+            Ending::Relu => Gradients::<false>::call(&arguments)?,
+            Ending::Relu6 => Gradients::<true>::call(&arguments)?,
+            Ending::Named => {
+                arguments.push(residual.into());
+                ActGradients::call(&arguments)?
+            }
+        };
+        if ending != Ending::Relu6 && !is_masked && pass.needs("residual")? {
             pass.set("residual", pass.grad(0)?.shallow_clone())?;
         }
         wanted.deliver(pass, gradients)
     }
+}
+
+/// The methods of a public operator, from the [`Public`] that its arguments give.
+macro_rules! public_methods {
+    ($of:expr) => {
+        fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+            $of(args)?.outputs(args)
+        }
+
+        fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+            $of(args)?.run(args, outputs, cpu::forward)
+        }
+
+        fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+            $of(args)?.run(args, outputs, norm::forward)
+        }
+
+        fn saves(args: &Args) -> Result<Saves> {
+            $of(args)?.saves(args)
+        }
+
+        fn backward(pass: &mut Backward) -> Result<()> {
+            $of(pass.args())?.backward(pass)
+        }
+    };
+}
+
+fn fixed<const RELU6: bool, const TRAINING: bool>(_: &Args) -> Result<Public> {
+    Ok(Public { ending: Ending::of(RELU6), training: TRAINING })
+}
+
+fn named(args: &Args) -> Result<Public> {
+    let [has_mean, has_var] = [args.has("mean")?, args.has("var")?];
+    require!(
+        has_mean == has_var,
+        if has_mean { "var" } else { "mean" },
+        "both `mean` and `var`, or neither",
+        "only one"
+    );
+    Ok(Public { ending: Ending::Named, training: !has_mean })
+}
+
+pub struct BatchNormAct;
+
+impl Operator for BatchNormAct {
+    const SCHEMA: &str = "tch_ops::batch_norm_act(Tensor x, Tensor? weight, Tensor? bias, Tensor? mean=None, \
+                          Tensor? var=None, float eps=1e-05, int channel_dim=1, Tensor? residual=None, \
+                          str activation=\"none\") -> (Tensor, Tensor, Tensor)";
+
+    public_methods!(named);
 }
 
 pub struct Train<const RELU6: bool>;
@@ -109,25 +215,7 @@ impl<const RELU6: bool> Operator for Train<RELU6> {
          int channel_dim=1, Tensor? residual=None, bool relu=False) -> (Tensor, Tensor, Tensor)"
     };
 
-    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        Public::outputs(args, true)
-    }
-
-    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Public::run(args, outputs, RELU6, cpu::forward)
-    }
-
-    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Public::run(args, outputs, RELU6, norm::forward)
-    }
-
-    fn saves(args: &Args) -> Result<Saves> {
-        Ok(Public::saves(args, RELU6)?.output(1).output(2).non_differentiable(1).non_differentiable(2))
-    }
-
-    fn backward(pass: &mut Backward) -> Result<()> {
-        Public::backward(pass, true, RELU6)
-    }
+    public_methods!(fixed::<RELU6, true>);
 }
 
 pub struct Eval<const RELU6: bool>;
@@ -141,99 +229,7 @@ impl<const RELU6: bool> Operator for Eval<RELU6> {
          float eps=1e-05, int channel_dim=1, Tensor? residual=None, bool relu=False) -> Tensor"
     };
 
-    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        args.tensor("mean").and(args.tensor("var"))?;
-        Public::outputs(args, false)
-    }
-
-    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Public::run(args, outputs, RELU6, cpu::forward)
-    }
-
-    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Public::run(args, outputs, RELU6, norm::forward)
-    }
-
-    fn saves(args: &Args) -> Result<Saves> {
-        Ok(Public::saves(args, RELU6)?.argument("mean").argument("var"))
-    }
-
-    fn backward(pass: &mut Backward) -> Result<()> {
-        Public::backward(pass, false, RELU6)
-    }
-}
-
-/// `wanted` flags x, the gradient before the ReLU, the weight, the bias, the mean and the variance.
-/// `output` is given if a residual came before the ReLU.
-pub struct Gradients<const RELU6: bool>;
-
-impl<const RELU6: bool> Gradients<RELU6> {
-    fn run(args: &Args, outputs: &[Tensor], compute: fn(&Settings, Reverse) -> Result<()>) -> Result<()> {
-        let (x, mut gradients) = (args.tensor("x")?, wanted::spread(args, outputs)?);
-        if x.numel() == 0 {
-            return wanted::zero(&mut gradients);
-        }
-        let [x_gradient, masked_grad, per_channel_gradients @ ..]: [_; 6] = gradients;
-        let (weight, bias) = (args.optional_tensor("weight")?, args.optional_tensor("bias")?);
-        let pass = Reverse {
-            grad: args.tensor("grad")?,
-            x,
-            per_channel: [weight, bias, Some(args.tensor("mean")?), Some(args.tensor("var")?)],
-            output: args.optional_tensor("output")?,
-            training: args.bool("training")?,
-            x_gradient,
-            masked_grad,
-            per_channel_gradients,
-        };
-        compute(&settings_of(args, RELU6)?, pass)
-    }
-}
-
-macro_rules! gradients_schema {
-    ($name:literal) => {
-        concat!(
-            $name,
-            "(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, Tensor? output, \
-             float eps, int channel_dim, bool relu, bool training, int[] wanted) -> Tensor[]"
-        )
-    };
-}
-
-impl<const RELU6: bool> Operator for Gradients<RELU6> {
-    const SCHEMA: &str = if RELU6 {
-        gradients_schema!("tch_ops::_batch_norm_relu6_backward")
-    } else {
-        gradients_schema!("tch_ops::_batch_norm_backward")
-    };
-
-    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let (call, x) = (BatchNormCall::of(args)?, args.tensor("x")?);
-        wanted::allocate::<6>(args, |index| match index {
-            0 => call.empty_like_x(x),
-            1 => call.empty_like_x(args.tensor("output")?),
-            _ => empty(
-                x,
-                &[call.channels()],
-                args.tensor(["weight", "bias", "mean", "var"][index - 2])?.f_kind()?,
-            ),
-        })
-    }
-
-    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::run(args, outputs, cpu::backward)
-    }
-
-    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        Self::run(args, outputs, norm::backward)
-    }
-
-    fn backward(_: &mut Backward) -> Result<()> {
-        let [train, eval] =
-            ["batch_norm", "batch_norm_eval"].map(|name| [name, if RELU6 { "_relu6" } else { "" }].concat());
-        Err(Error::new(format_args!(
-            "{train} has no second derivative, nor has {eval}, batch_norm_act or conv_batch_norm"
-        )))
-    }
+    public_methods!(fixed::<RELU6, false>);
 }
 
 /// Only the shape of `x` is read.

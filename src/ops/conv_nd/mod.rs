@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod depthwise;
+mod epilogue;
 mod lowering;
 mod options;
 
@@ -81,7 +82,7 @@ fn in_steps(
 ) -> Result<Tensor> {
     let y = convolve([&widened(&conv.x)?, &widened(conv.weight)?])?;
     let bias = bias.map(|bias| followed_by_axes(bias, conv.slides.len())).transpose()?;
-    activation.of_sum(y, &[bias.as_ref(), residual])
+    epilogue::activated_sum(activation, y, [bias.as_ref(), residual])
 }
 
 /// With a batch axis, and perhaps in a wider type or another layout than the caller's.

@@ -146,7 +146,7 @@ pub fn layer_norm(shape: &[i64], dim: i64, features: &str) -> Case {
         move |t| tch_ops::f_layer_norm(&t[0], t.get(1), t.get(2), EPS, dim),
         move |t, _| reference::layer_norm(&t[0], t.get(1), t.get(2), EPS, dim),
     );
-    Case { exact: Exact::Never, ..case }
+    Case { exact: Exact::Never, twice_differentiable: false, ..case }
 }
 
 /// `features` holds any of `affine` and an activation's name.
@@ -162,5 +162,5 @@ pub fn group_norm(shape: &[i64], groups: i64, features: &str) -> Case {
             reference::activate(&y, None, activation)
         },
     );
-    Case { exact: Exact::Never, ..case }
+    Case { exact: Exact::Never, twice_differentiable: false, ..case }
 }

@@ -71,6 +71,8 @@ table! {
         batch_norm_act_relu = batch_norm_act(&[18, 4], -1, "affine residual relu");
         batch_norm_act_eval = batch_norm_act(&[2, 3, 8], 1, "eval affine silu");
         batch_norm_act_eval_relu6 = batch_norm_act(&[18, 4], 1, "eval affine relu6");
+        batch_norm_act_residual_relu6 = batch_norm_act(&[2, 4, 8], 1, "affine residual relu6");
+        batch_norm_act_eval_residual = batch_norm_act(&[2, 3, 8], 1, "eval affine residual gelu");
         conv_1d = conv(&[2, 4, 11], 6, geometry(&[[3, 2, 1, 2]], 2), "bias relu");
         conv_residual = conv(&[2, 3, 5, 4], 4, geometry(&[[3, 2, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
         conv_gelu = conv(&[2, 3, 9], 3, geometry(&[[4, 1, 2, 1]], 3), "gelu");
@@ -83,6 +85,7 @@ table! {
         conv_transpose_3d = conv_transpose(&[2, 2, 3, 2, 2], 2, geometry(&[[3, 2, 1, 1, 1], [2, 1, 0, 1, 0], [2, 2, 0, 1, 0]], 1), true);
         group_norm = group_norm(&[2, 6, 3, 4], 2, "affine silu");
         group_norm_features = group_norm(&[4, 24], 3, "");
+        group_norm_instances = group_norm(&[2, 3, 7], 3, "affine relu6");
         layer_norm = layer_norm(&[2, 3, 8], -1, "affine");
         layer_norm_channels = layer_norm(&[2, 8, 3, 2], 1, "affine");
         col2im = col2im(&[2, 2, 2, 3, 2, 4], Some([5, 6]), window([2, 1], [0, 0], [1, 1]));
@@ -137,6 +140,7 @@ table! {
         batch_norm_few_rows = batch_norm(&[3, 724, 2, 2], 1, "affine relu");
         batch_norm_middle_axis = batch_norm(&[3, 6, 5, 4, 2], 3, "");
         batch_norm_rank_9 = batch_norm(&[2, 3, 2, 2, 2, 2, 2, 2, 2], 1, "affine");
+        batch_norm_act_7 = batch_norm_act(&[37, 24, 7, 7], 1, "affine silu");
         conv2d_dense = conv2d(&[3, 64, 14, 14], 64, [3, 3], window([1, 1], [1, 1], [1, 1]), 1, "bias relu");
         conv2d_odd_at_stride_2 = conv2d_same(&[2, 72, 15, 13], 136, 3, 2, 1);
         conv2d_unequal_strides = conv2d(&[2, 40, 17, 19], 48, [3, 2], window([3, 2], [4, 0], [2, 3]), 1, "");
@@ -179,6 +183,9 @@ table! {
         depthwise_up_1d = conv_transpose(&[3, 4, 40], 8, geometry(&[[19, 3, 5, 1, 2]], 4), true);
         depthwise_up_3d = conv_transpose(&[2, 3, 4, 5, 6], 6, geometry(&[[2, 2, 0, 1, 0], [3, 1, 1, 3, 2], [3, 2, 1, 1, 0]], 3), true);
         depthwise_3_stride_vectors = depthwise_same(&[2, 12, 17, 22], [3, 3], [2, 2]);
+        group_norm_vectors = group_norm(&[3, 40, 8, 12], 4, "affine hardswish");
+        group_norm_odd = group_norm(&[5, 21, 7, 7], 1, "affine relu");
+        group_norm_volume = group_norm(&[2, 8, 9, 10, 12], 2, "affine gelu");
         im2col_stem = im2col(&[3, 3, 30, 32], [7, 7], window([2, 2], [3, 3], [1, 1]));
         im2col_dilated = im2col(&[1, 9, 29, 37], [4, 5], window([4, 3], [7, 2], [6, 2]));
         im2col_gaps = im2col(&[2, 1, 17, 20], [2, 1], window([5, 3], [0, 2], [1, 1]));
@@ -187,6 +194,13 @@ table! {
         irnn_13 = irnn(&[2, 5, 13, 13]);
         irnn_long_row = irnn(&[1, 2, 1, 3000]);
         irnn_long_column = irnn(&[1, 2, 3001, 1]);
+        layer_norm_96 = layer_norm(&[3, 47, 96], -1, "affine");
+        layer_norm_768 = layer_norm(&[19, 768], 1, "affine");
+        layer_norm_several_warps = layer_norm(&[5, 2600], 1, "");
+        layer_norm_odd = layer_norm(&[3, 23, 197], 2, "affine");
+        layer_norm_long = layer_norm(&[3, 9001], 1, "affine");
+        layer_norm_image = layer_norm(&[3, 44, 10, 12], 1, "affine");
+        layer_norm_middle_axis = layer_norm(&[2, 3, 5, 37, 3], 3, "affine");
         map_scalar = map([&[5, 16, 24, 24], &[16, 1, 1], &[]]);
         map_min_long = reduced_distance([&[2, 20_001], &[20_001]], "min", &[1]);
         matmul_odd = matmul(&[129, 67], &[67, 133]);
@@ -239,6 +253,7 @@ table! {
         batch_norm_many_channels = batch_norm(&[5, 70_000], 1, "affine");
         batch_norm_eval_parts = batch_norm(&[5, 8, 64, 72], 1, "eval affine relu");
         batch_norm_relu6_parts = batch_norm(&[5, 8, 64, 72], 1, "affine six");
+        batch_norm_act_parts = batch_norm_act(&[5, 8, 64, 72], 1, "affine residual gelu");
         conv2d_narrow_dilated = conv2d(&[2, 32, 36, 40], 32, [3, 3], window([1, 1], [2, 2], [2, 2]), 1, "bias relu");
         conv2d_groups_of_4 = conv2d_same(&[2, 128, 14, 28], 128, 3, 1, 32);
         conv2d_many_samples = conv2d_same(&[70_000, 2, 2, 2], 3, 3, 1, 1);
@@ -250,10 +265,14 @@ table! {
         depthwise_5 = depthwise_same(&[37, 144, 7, 7], [5, 5], [1, 1]);
         depthwise_many_samples = depthwise_same(&[70_000, 2, 2, 2], [3, 3], [1, 1]);
         exp_large = elementwise("exp", &[&[3, 129, 1134]]);
+        group_norm_many_samples = group_norm(&[70_000, 4, 2], 1, "affine");
+        group_norm_wide = group_norm(&[2, 1048, 6, 8], 8, "affine silu");
         im2col_many_planes = im2col(&[35_000, 2, 2, 2], [2, 1], Default::default());
         irnn_odd_tiles = irnn(&[1, 3, 97, 129]);
         irnn_tiles = irnn(&[2, 2, 131, 200]);
         irnn_many_planes = irnn(&[35_000, 2, 2, 3]);
+        layer_norm_many_rows = layer_norm(&[70_000, 8], 1, "affine");
+        layer_norm_many_tiles = layer_norm(&[2, 5, 131, 133], 1, "affine");
         matmul_tiles = matmul(&[520, 200], &[200, 264]);
         matmul_column = matmul(&[2, 300, 264], &[264]);
         matmul_deep = matmul(&[72, 4104], &[4104, 40]);

@@ -14,7 +14,9 @@ fn pointwise_with_norm(features: &str) -> Case {
 #[expand(on_each_device)]
 #[rstest]
 #[case::layer_norm(cases::layer_norm(&[6, 300], 1, "affine"))]
+#[case::layer_norm_of_an_image(cases::layer_norm(&[2, 300, 4, 6], 1, "affine"))]
 #[case::group_norm(cases::group_norm(&[3, 8, 9, 10], 2, "affine silu"))]
+#[case::group_norm_of_features(cases::group_norm(&[3, 600], 2, "affine"))]
 #[case::batch_norm_act(cases::batch_norm_act(&[30, 4, 20], 1, "affine gelu"))]
 #[case::conv_batch_norm(pointwise_with_norm("affine"))]
 fn a_large_mean_costs_only_its_rounding(device: Device, #[case] mut case: Case) {
@@ -50,6 +52,18 @@ fn parameters_stay_in_f32_beside_halves(
     for ((name, got), (_, expected)) in got.named().zip(expected.named()) {
         assert_within(&name, got, expected, 1.6e-2);
     }
+}
+
+/// A mean that is off by one rounding would be multiplied by `1 / sqrt(eps)`.
+#[expand(on_each_device)]
+#[rstest]
+#[case::rows(cases::layer_norm(&[3, 300], 1, ""))]
+#[case::columns(cases::layer_norm(&[2, 300, 6], 1, ""))]
+#[case::groups(cases::group_norm(&[2, 6, 7, 11], 2, ""))]
+fn equal_values_become_zeros(device: Device, #[case] mut case: Case) {
+    (case.inputs[0].mean, case.inputs[0].deviation) = (1000.1, 0.0);
+    let y = (case.call)(&case.tensors(Kind::Float, device, 0)).unwrap().remove(0);
+    assert_eq!(y.abs().max().double_value(&[]), 0.0);
 }
 
 #[expand(on_each_device)]
