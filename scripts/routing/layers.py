@@ -1,5 +1,6 @@
 """The layers that measure.py times: those of published networks, and depthwise ones of other forms."""
 
+import math
 import random
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ ese_vovnet39b repvgg_a2 mobilenetv2_100 mobilenetv3_small_100 mobilenetv4_conv_s
 efficientnet_b2 efficientnetv2_rw_s mnasnet_100 mixnet_l ghostnet_100 rexnet_100 fastvit_t8 mobileone_s1 edgenext_small
 convnext_nano convnextv2_base inception_next_small convmixer_768_32 focalnet_tiny_srf mobilevit_s nasnetalarge
 vit_small_patch16_224 tv:shufflenet_v2_x1_0 tv:squeezenet1_1 tv:googlenet tv:lraspp_mobilenet_v3_large
-tv:deeplabv3_resnet50"""
-# How often a kind is drawn, if more than once. We win often there, and batch norm is quick to measure.
-SHARES = {"batch norm": 16, "depthwise 3x3": 3, "depthwise": 3, "grouped": 3, "stem": 2, "dense": 2, "pointwise": 2}
+tv:deeplabv3_resnet50 resnet50_gn poolformer_s12 regnety_040_sgn"""
+# How often a kind is drawn, if more than once. We win often there, and norms are quick to measure.
+SHARES = {"depthwise 3x3": 3, "depthwise": 3, "grouped": 3, "stem": 2, "dense": 2, "pointwise": 2}
+SHARES |= {"batch norm": 16, "layer norm": 4, "group norm": 4}
 # The rank, and whether it is transposed. The next two lists are by rank.
 FORMS = [(1, False), (2, False), (3, False), (2, True)]
 KERNELS = [[3, 3, 4, 5, 7, 9, 15, 31, 51], [2, 3, 4, 4, 5, 7, 9, 13, 31], [3, 3, 3, 5, 7]]
@@ -26,7 +28,7 @@ SIDES = [[100, 197, 256, 500, 1024, 1500, 4000], [14, 19, 28, 32, 33, 56, 64], [
 
 @dataclass(frozen=True, order=True)
 class Layer:
-    """A convolution, or without a weight a batch norm."""
+    """A convolution, or without a weight a norm. Layer norm's image is its tokens, laid out in a square."""
 
     image: tuple[int, ...]
     weight: tuple[int, ...] = ()
@@ -34,10 +36,11 @@ class Layer:
     window: tuple[tuple[int, ...], ...] = ()
     groups: int = 1
     is_transposed: bool = False
+    norm: str = "batch"
 
     def kind(self) -> str:
         if not self.weight:
-            return "batch norm"
+            return f"{self.norm} norm"
         if self.groups > 1:
             is_plain = self.weight[2:] == (3, 3) and max(self.window[2]) == 1
             return "grouped" if self.weight[1] > 1 else "depthwise 3x3" if is_plain else "depthwise"
@@ -62,6 +65,12 @@ class Collector(TorchDispatchMode):
             self.layers.add(Layer(tuple(args[0].shape[1:]), tuple(args[1].shape), args[2] is not None, window, args[8]))
         elif "batch_norm" in str(func) and args[0].dim() == 4:
             self.layers.add(Layer(tuple(args[0].shape[1:])))
+        elif func is torch.ops.aten.native_group_norm.default and args[0].dim() == 4:
+            self.layers.add(Layer(tuple(args[0].shape[1:]), groups=args[6], norm="group"))
+        elif func is torch.ops.aten.native_layer_norm.default:
+            channels = math.prod(args[1])
+            side = math.isqrt(args[0][0].numel() // channels)
+            self.layers.add(Layer((channels, side, side), norm="layer"))
         return func(*args, **(kwargs or {}))
 
 

@@ -74,6 +74,25 @@ def batch_norm_steps(x: torch.Tensor, dtype: torch.dtype, training: bool) -> Ite
     yield lambda: aten._batch_norm_impl_index_backward(*arguments)
 
 
+def layer_norm_steps(x: torch.Tensor) -> Iterator[Step]:
+    weight, bias = (x.new_ones(x.shape[-1]) for _ in range(2))
+    forward = partial(aten.native_layer_norm, x, weight.shape, weight, bias, 1e-5)
+    yield forward
+    y, *saved = forward()
+    yield partial(
+        aten.native_layer_norm_backward, torch.randn_like(y), x, weight.shape, *saved, weight, bias, [True] * 3
+    )
+
+
+def group_norm_steps(x: torch.Tensor, groups: int) -> Iterator[Step]:
+    weight, bias = (x.new_ones(x.shape[1]) for _ in range(2))
+    sizes = *x.flatten(2).shape, groups
+    forward = partial(aten.native_group_norm, x, weight, bias, *sizes, 1e-5)
+    yield forward
+    y, *saved = forward()
+    yield partial(aten.native_group_norm_backward, torch.randn_like(y), x, *saved, weight, *sizes, [True] * 3)
+
+
 def microseconds(step: Step, larger_than_l2: torch.Tensor, budget: float = 3e3) -> float:
     step()
     graph, times = torch.cuda.CUDAGraph(), list[float]()
@@ -126,6 +145,12 @@ def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32):
         if layer.weight:
             yield from conv_steps(layer, x, layout, aside)
+        elif layer.norm == "group":
+            yield from group_norm_steps(x.contiguous(), layer.groups)
+        elif layer.norm == "layer":
+            # Some networks pass a permuted image, and most their tokens.
+            tokens = x.movedim(1, -1)
+            yield from layer_norm_steps(tokens if draw.random() < 0.4 else tokens.contiguous())
         else:
             training = draw.random() < 0.6 and elements > layer.image[0]
             yield from batch_norm_steps(x, draw.choice([torch.float32, torch.float32, dtype]), training)

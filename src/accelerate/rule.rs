@@ -119,9 +119,10 @@ mod tests {
     fn the_rule_names_only_passes_and_features_that_exist() {
         assert!(!REGIONS.is_empty());
         for region in &*REGIONS {
-            let features: &[&str] = match region.family.starts_with("batch-norm") {
-                true => &routes::batch_norm::FEATURES,
-                false => &routes::conv::features::FEATURES,
+            let features: &[&str] = match region.family {
+                "batch-norm-train" | "batch-norm-eval" => &routes::batch_norm::FEATURES,
+                "layer-norm" | "group-norm" => &routes::sample_norm::FEATURES,
+                _ => &routes::conv::features::FEATURES,
             };
             assert!(region.ranges.iter().all(|(name, range)| features.contains(name) && !range.is_empty()));
             assert!(region.passes.iter().all(|pass| Pass::NAMES.contains(pass)));

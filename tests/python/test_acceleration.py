@@ -44,7 +44,11 @@ def has_backward(device, parameters):
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize(
     "name",
-    [f"nn.functional.{name}" for name in ["conv1d", "conv2d", "batch_norm", "instance_norm"]] + ["native_batch_norm"],
+    [
+        f"nn.functional.{name}"
+        for name in ["conv1d", "conv2d", "batch_norm", "instance_norm", "layer_norm", "group_norm"]
+    ]
+    + ["native_batch_norm", "native_layer_norm"],
 )
 def test_pytorchs_own_samples(name, dtype, device):
     from torch.testing._internal.common_methods_invocations import op_db
@@ -195,7 +199,45 @@ def test_what_batch_norm_saves_and_keeps(operator, training, device):
         torch.testing.assert_close(got, right)
 
 
+SAMPLE_NORMS = {
+    "layer": (lambda x, weight, bias: F.layer_norm(x, [8], weight, bias, 1e-3), [8]),
+    "layer_of_two_axes": (lambda x, weight, bias: F.layer_norm(x, [5, 8], weight, bias), [5, 8]),
+    "group": (lambda x, weight, bias: F.group_norm(x, 3, weight, bias, 1e-3), [6]),
+}
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("name", SAMPLE_NORMS)
+def test_layer_and_group_norm_in_every_layout(name, dtype, device):
+    norm, shape = SAMPLE_NORMS[name]
+    weight, bias = (leaf(device, *shape, dtype=dtype) for _ in range(2))
+    for layout, parameters in itertools.product(
+        LAYOUTS, [(weight, bias), (weight, None), (weight.detach(), bias), [None] * 2]
+    ):
+        served = assert_unchanged(norm, leaf(device, 2, 6, 5, 8, dtype=dtype, layout=layout), *parameters)
+        # Only on the CPU does libtorch pass group norm a channels-last image.
+        assert served == OURS or (name, layout[:4], device) == ("group", "nhwc", "cpu")
+
+
+@pytest.mark.parametrize("forward, backward", [("always", "off"), ("off", "always")])
+@pytest.mark.parametrize("name", SAMPLE_NORMS)
+def test_each_pass_of_layer_and_group_norm_may_have_another_server(name, forward, backward, device):
+    norm, shape = SAMPLE_NORMS[name]
+    inputs = leaf(device, 2, 6, 5, 8), leaf(device, *shape), leaf(device, *shape)
+    grad = torch.randn_like(inputs[0])
+    expected = torch.autograd.grad(norm(*inputs), inputs, grad)
+    with mode(forward):
+        y, served = norm(*inputs), servers()
+    with mode(backward):
+        torch.testing.assert_close(torch.autograd.grad(y, inputs, grad), expected)
+        assert served | servers() == OURS
+
+
 BAD_OR_UNSERVED = {
+    "layer_norm_sizes": lambda t: F.layer_norm(t(2, 3), [2]),
+    "layer_norm_weight": lambda t: F.layer_norm(t(2, 3), [3], t(1, 3)),
+    "layer_norm_empty": lambda t: F.layer_norm(t(0, 3), [3]),
+    "group_norm_mixed_types": lambda t: F.group_norm(t(2, 4, 3), 2, t(4).double()),
     "channels": lambda t: F.conv2d(t(1, 3, 5, 5), t(4, 2, 3, 3)),
     "bias": lambda t: F.conv2d(t(1, 2, 5, 5), t(4, 2, 3, 3), t(3)),
     "mixed_types": lambda t: F.conv2d(t(1, 2, 5, 5), t(4, 2, 3, 3).double()),

@@ -22,10 +22,11 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     monkeypatch.setattr(measure, "BATCHES", [2])
     torch.ops.tch_ops._route_cpu()
     collector = layers.Collector()
-    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), torch.nn.BatchNorm2d(4)).to("meta")
+    norms = torch.nn.BatchNorm2d(4), torch.nn.GroupNorm(2, 4), torch.nn.LayerNorm(5)
+    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), *norms).to("meta")
     with collector:
         network(torch.empty(2, 4, 9, 9, device="meta"))
-    assert {layer.kind() for layer in collector.layers} == {"depthwise", "batch norm"}
+    assert {layer.kind() for layer in collector.layers} == {"depthwise", "batch norm", "layer norm", "group norm"}
 
     def timer(step):
         step()
@@ -34,16 +35,16 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     others = [min(layers.other_depthwise_layers(*form), key=lambda layer: layer.image) for form in layers.FORMS]
     kinds = [[layer] for layer in sorted(collector.layers) + others]
     endless = measure.measurements(kinds, "", "cpu", timer, contextlib.nullcontext)
-    rows = [*itertools.islice(endless, 150)]
+    rows = [*itertools.islice(endless, 200)]
     endless.close()
     assert {(row["family"], row["pass"]) for row in rows} >= {
         *itertools.product(
             [f"depthwise-{form}" for form in ["1d", "2d", "3d", "transposed"]], ["forward", "dgrad", "wgrad"]
         ),
-        *(("batch-norm-train", name) for name in ["forward", "backward"]),
+        *itertools.product(["batch-norm-train", "layer-norm", "group-norm"], ["forward", "backward"]),
         ("batch-norm-eval", "forward"),
     }
-    assert all((row["ours"], row["libtorch"], row["features"]["batch"]) == (1, 3, 2) for row in rows)
+    assert all((row["ours"], row["libtorch"], row["features"].get("batch", 2)) == (1, 3, 2) for row in rows)
     assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
 
 

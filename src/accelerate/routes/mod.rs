@@ -2,6 +2,7 @@
 
 pub mod batch_norm;
 pub mod conv;
+pub mod sample_norm;
 
 use tch::Tensor;
 
@@ -13,13 +14,17 @@ use crate::tensor::check;
 use crate::tensor::layout::Layout;
 use crate::{Error, Result};
 
-pub static ALL: [Route; 6] = [
+pub static ALL: [Route; 10] = [
     conv::FORWARD,
     conv::BACKWARD,
     batch_norm::NATIVE_FORWARD,
     batch_norm::NATIVE_BACKWARD,
     batch_norm::CUDNN_FORWARD,
     batch_norm::CUDNN_BACKWARD,
+    sample_norm::LAYER_FORWARD,
+    sample_norm::LAYER_BACKWARD,
+    sample_norm::GROUP_FORWARD,
+    sample_norm::GROUP_BACKWARD,
 ];
 
 /// The argument whose device is the call's.
