@@ -130,6 +130,9 @@ pub fn all() -> Vec<Case> {
         matmul(&[4096, 4096], &[4096, 4096], F32, true),
         matmul(&[4096, 4096], &[4096, 4096], F32, false),
         matmul(&[256, 512, 64], &[256, 64, 512], BF16, false),
+        matmul(&[384, 256], &[256, 256], F32, false),
+        matmul(&[50_000, 20, 20], &[50_000, 20, 20], BF16, false),
+        matmul(&[1, 4096], &[4096, 11_008], BF16, false),
         attention_scores([384, 197, 64]),
     ]
 }

@@ -1,8 +1,10 @@
-//! The GEMM under `matmul` and the convolutions. `wgmma` takes what TMA can address, and `gather` the rest.
+//! The GEMM under `matmul` and the convolutions. `plain` takes vectors and small matrices, `wgmma` what TMA can
+//! address, and `gather` the rest.
 
 mod gather;
 mod index;
 mod matmul;
+mod plain;
 mod problem;
 mod split_k;
 mod wgmma;
@@ -13,6 +15,7 @@ use std::{fmt, ptr};
 use gather::GatherConfig;
 pub use index::{Digit, Index};
 pub use matmul::matmul;
+use plain::{PlainConfig, PlainProblem};
 pub use problem::{GemmProblem, Image, Operand, Output};
 pub use split_k::SplitK;
 use tch::Tensor;
@@ -55,6 +58,7 @@ pub enum GemmConfig {
     /// A launch for each index of the first batch axis.
     WgmmaLoop(Box<WgmmaConfig>),
     Gather(Box<GatherConfig>),
+    Plain(Box<PlainConfig>),
 }
 
 impl fmt::Display for GemmConfig {
@@ -63,6 +67,7 @@ impl fmt::Display for GemmConfig {
             Self::Wgmma(config) => write!(f, "gemm wgmma {config}"),
             Self::WgmmaLoop(config) => write!(f, "gemm wgmma-loop {config}"),
             Self::Gather(config) => write!(f, "gemm {config}"),
+            Self::Plain(config) => write!(f, "gemm {config}"),
         }
     }
 }
@@ -71,6 +76,7 @@ impl Problem for GemmProblem {
     type Config = GemmConfig;
 
     fn configs(&self, list: &mut Configs<GemmConfig>) {
+        self.offer_plain(list, true);
         let needs = [
             (self.machine.has_wgmma, "Hopper, and a build for sm_90a"),
             (self.machine.has_tensor_cores(), "halves or TF32"),
@@ -96,10 +102,32 @@ impl Problem for GemmProblem {
                 reason,
             );
         }
+        self.offer_plain(list, false);
     }
 }
 
 impl GemmProblem {
+    /// Offers the configs of `plain` that come before the tiled ones, or else those that come after.
+    fn offer_plain(&self, list: &mut Configs<GemmConfig>, are_best: bool) {
+        let Some(plain) = PlainProblem::of(self) else { return };
+        let (boxed, reason) = (
+            |config| GemmConfig::Plain(Box::new(config)),
+            |best| if are_best { best } else { "it is made for smaller matrices" },
+        );
+        if plain.suits_vector() == (true, are_best) {
+            list.offer(
+                plain.vector_configs().map(boxed),
+                reason("one operand has so few rows that the other is only streamed"),
+            );
+        }
+        if plain.suits_small() == (true, are_best) {
+            list.offer(
+                plain.small_config().map(boxed),
+                reason("large tiles would be mostly empty, or too few"),
+            );
+        }
+    }
+
     /// # Safety
     /// Every element that the indices reach is memory of the target's device, type and stream.
     pub unsafe fn run(mut self, data: GemmData) -> Result<()> {
@@ -118,6 +146,7 @@ impl GemmProblem {
                     (0..self.batch[0]).try_for_each(|index| config.launch(advanced(index)))
                 }
                 GemmConfig::Gather(config) => config.launch(&self, data),
+                GemmConfig::Plain(config) => config.launch(data),
             }
         }
     }

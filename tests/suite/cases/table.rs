@@ -148,6 +148,7 @@ table! {
         conv2d_pointwise_7 = conv2d_same(&[9, 136, 7, 7], 40, 1, 1, 1);
         conv2d_pointwise_stride = conv2d_same(&[2, 64, 14, 15], 128, 1, 2, 1);
         conv2d_pointwise_odd = conv2d_same(&[2, 35, 20, 21], 1, 1, 1, 1);
+        conv2d_squeeze = conv2d(&[1, 1152, 1, 1], 48, [1, 1], Default::default(), 1, "bias relu");
         conv2d_wide_groups = conv2d_same(&[2, 128, 9, 10], 144, 3, 1, 2);
         conv2d_far_padding = conv2d(&[1, 40, 3, 4], 40, [2, 1], window([9, 1], [130, 0], [1, 1]), 1, "bias");
         conv2d_stem = conv2d_same(&[2, 3, 38, 45], 64, 7, 2, 1);
@@ -235,11 +236,14 @@ table! {
         batch_norm_chwn = batch_norm(&[5, 14, 14, 64], 0, "affine relu");
         col2im_unbatched = col2im(&[5, 3, 6, 9, 16], None, window([2, 1], [1, 2], [1, 3]));
         map_max = map_reduce([&[20, 9, 40], &[9, 1], &[40]], "max", &[0]);
+        matmul_17 = matmul(&[45, 17, 17], &[45, 17, 17]);
         matmul_batches = matmul(&[3, 1, 72, 64], &[1, 2, 64, 80]);
         matmul_columns = matmul(&[72, 64], &[24, 64, 1]);
         matmul_shared_rows = matmul(&[16, 4, 1, 32], &[4, 32, 40]);
         matmul_rank_6 = matmul(&[2, 1, 2, 1, 24, 16], &[3, 1, 2, 16, 24]);
         matmul_dot = matmul(&[70_001], &[70_001]);
+        matmul_dot_vectors = matmul(&[70_000], &[70_000]);
+        matmul_few_rows = matmul(&[3, 2500], &[2500, 40]);
         matmul_row = matmul(&[264], &[3, 264, 72]);
         mul_interleaved = elementwise("mul", &[&[1, 3, 1, 7, 1], &[2, 1, 5, 1, 8]]);
         permute_odd_tiles = permute(&[67, 2, 3, 129], &[3, 2, 1, 0]);

@@ -1,0 +1,229 @@
+//! The configs of `vector.cu` and `small.cu` in `csrc/kernels/gemm`, for GEMMs whose indices each have one stride.
+
+use std::fmt;
+
+use tch::Kind;
+
+use super::{GemmData, GemmProblem, Index, Operand, Output, SplitK};
+use crate::Result;
+use crate::kernels::sizes::{LONGEST_THREAD_SUM, TUNED_SMS, ceil_div, next_power_of_two, round_up};
+use crate::sys::abi::plain_gemm::{
+    Divisor, Grid, Plain, PlainGemm, SMALL_PITCH, SMALL_TILE, SMALL_WARPS, SmallParams, VECTOR_THREADS,
+    VectorParams,
+};
+
+/// A problem of that kind, with every index merged into its first digit.
+#[derive(Clone, Copy)]
+pub struct PlainProblem {
+    problem: GemmProblem,
+    /// Whether `a` and `b` have changed places.
+    is_swapped: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Kernel {
+    Vector(VectorParams),
+    Small(SmallParams),
+}
+
+pub struct PlainConfig {
+    /// Without addresses.
+    kernel: Kernel,
+    split_k: Option<SplitK>,
+    is_swapped: bool,
+    bias_strides: [i32; 3],
+}
+
+fn stride(index: Index) -> i64 {
+    index.0[0].stride
+}
+
+/// The strides that a vector along `run` must divide: all others, and the run's length.
+fn others(operand: &Operand, run: Index, across: Index) -> [i64; 4] {
+    [run.count(), stride(across), operand.batch[0], operand.batch[1]]
+}
+
+impl PlainProblem {
+    pub fn of(problem: &GemmProblem) -> Option<Self> {
+        let single = |index: Index| index.single().map(|digit| Index::plain(digit.size, digit.stride));
+        let operand = |operand: Operand| {
+            operand.image.is_none().then_some(Operand {
+                mn: single(operand.mn)?,
+                k: single(operand.k)?,
+                ..operand
+            })
+        };
+        let out = Output { m: single(problem.out.m)?, n: single(problem.out.n)?, ..problem.out };
+        let problem = GemmProblem { a: operand(problem.a)?, b: operand(problem.b)?, out, ..*problem };
+        Some(Self { problem, is_swapped: false })
+    }
+
+    fn swapped_if(&self, condition: bool) -> Self {
+        if condition { Self { problem: self.problem.swapped(), is_swapped: !self.is_swapped } } else { *self }
+    }
+
+    fn batches(&self) -> i64 {
+        self.problem.batch[0] * self.problem.batch[1]
+    }
+
+    /// Whether `vector` can run it, and whether it is the best.
+    pub fn suits_vector(&self) -> (bool, bool) {
+        let [m, n, _] = self.problem.mnk();
+        let (rows, has_few_results) = (m.min(n), m * n <= 48);
+        let most_rows = if self.problem.machine.has_tensor_cores() { 1 } else { 4 };
+        (rows <= 8, rows <= most_rows || has_few_results)
+    }
+
+    /// The same for `small`.
+    pub fn suits_small(&self) -> (bool, bool) {
+        let (machine, [m, n, k]) = (self.problem.machine, self.problem.mnk());
+        let is_tiny = m.max(n) <= SMALL_TILE && k <= 128;
+        // Without tensor cores, the large tile wins only once it is half full on most SMs.
+        let fills_no_card = m.min(n) <= SMALL_TILE || m * n * self.batches() <= 1 << 19 && k <= 2048;
+        (machine.kind != Kind::Double, is_tiny || !machine.has_tensor_cores() && fills_no_card)
+    }
+
+    /// `tile` is a task's rows and columns, and a block of `threads` takes `per_block` tasks.
+    fn tasks(
+        &self,
+        tile: [i64; 2],
+        splits: i64,
+        per_block: i64,
+        grid: Grid,
+    ) -> Option<(PlainGemm, Option<SplitK>)> {
+        let GemmProblem { machine, a, b, out, batch, .. } = self.problem;
+        let [m, n, k] = self.problem.mnk();
+        let k_per_split = round_up(ceil_div(k, splits.max(1)), 32);
+        let counts = [ceil_div(n, tile[1]), ceil_div(m, tile[0]), ceil_div(k, k_per_split)];
+        let tasks = counts.iter().try_fold(self.batches(), |tasks, &count| tasks.checked_mul(count));
+        let tasks = tasks.filter(|&tasks| tasks < 1 << 28)?;
+        let split_k = (counts[2] > 1).then(|| SplitK::new(counts[2], batch, out, machine.kind));
+        let [a, b] = [a, b].map(|Operand { mn, k, batch, .. }| Plain {
+            mn: stride(mn),
+            k: stride(k),
+            batch,
+            is_k_major: (k.spacing() <= mn.spacing()).into(),
+            ..Default::default()
+        });
+        let out =
+            split_k.as_ref().map_or_else(|| out.in_bytes(batch, machine.element_bytes()), SplitK::as_output);
+        let ([tiles_n, tiles_m, splits], tasks) = (counts.map(Divisor::new), tasks as u32);
+        let grid = Grid { blocks: ceil_div(tasks.into(), per_block), ..grid };
+        Some((PlainGemm { a, b, out, k, k_per_split, tiles_n, tiles_m, splits, tasks, grid }, split_k))
+    }
+
+    fn config(&self, kernel: Kernel, split_k: Option<SplitK>) -> PlainConfig {
+        PlainConfig { kernel, split_k, is_swapped: self.is_swapped, bias_strides: self.problem.bias_strides }
+    }
+
+    /// Whether `vector` elements divide an address modulo 16, and these strides.
+    fn is_aligned(&self, vector: i64, offset: i64, strides: [i64; 4]) -> bool {
+        let bytes = vector * self.problem.machine.element_bytes();
+        bytes <= 16 && offset % bytes == 0 && strides.iter().all(|stride| stride % vector == 0)
+    }
+
+    /// Widest first.
+    pub fn vector_configs(&self) -> impl Iterator<Item = PlainConfig> {
+        let [m, n, _] = self.problem.mnk();
+        let own = self.swapped_if(m > n);
+        let GemmProblem { a, b, offsets, .. } = own.problem;
+        let is_k_major = b.k.spacing() <= b.mn.spacing();
+        let loads_vectors = move |&vector: &i64| {
+            let along = |operand: &Operand, run, across, offset| {
+                stride(run) == 1 && own.is_aligned(vector, offset, others(operand, run, across))
+            };
+            vector == 1
+                || if is_k_major {
+                    along(&a, a.k, a.mn, offsets[0]) && along(&b, b.k, b.mn, offsets[1])
+                } else {
+                    along(&b, b.mn, b.k, offsets[1])
+                }
+        };
+        [8, 4, 1].into_iter().filter(loads_vectors).filter_map(move |vector| own.vector(vector, is_k_major))
+    }
+
+    fn vector(&self, vector: i64, is_k_major: bool) -> Option<PlainConfig> {
+        let ([m, n, k], out) = (self.problem.mnk(), self.problem.out);
+        let (columns, steps) = if is_k_major { (1, k / vector) } else { (vector, k) };
+        let unsplit = m * n / columns * self.batches();
+        // K is shared until the card is full or a thread has four steps left, and so that no sum grows long.
+        let wanted = (1024 * TUNED_SMS / unsplit).min(steps / 4).max(ceil_div(k, LONGEST_THREAD_SUM));
+        // A warp reads whole lines of memory where it can.
+        let lanes = match is_k_major {
+            true => next_power_of_two(wanted.max((steps / 4).min(32))).min(VECTOR_THREADS),
+            false => next_power_of_two(wanted).min(VECTOR_THREADS / next_power_of_two(n / columns).min(8)),
+        };
+        // A second launch must be worth its time.
+        let splits = if steps <= 32 * lanes { 1 } else { ceil_div(wanted, lanes) };
+        let per_block = VECTOR_THREADS / lanes;
+        let threads = if is_k_major { [lanes, per_block] } else { [per_block, lanes] };
+        let (gemm, split_k) = self.tasks([1, columns], splits, per_block, Grid::new(0, threads, 0))?;
+        let stores_vectors = split_k.is_none()
+            && stride(out.n) == 1
+            && self.is_aligned(
+                vector,
+                self.problem.offsets[2],
+                [0, stride(out.m), out.batch[0], out.batch[1]],
+            );
+        let (vector, is_k_major, stores_vectors) = (vector as i32, is_k_major.into(), stores_vectors.into());
+        Some(self.config(Kernel::Vector(VectorParams { gemm, vector, is_k_major, stores_vectors }), split_k))
+    }
+
+    pub fn small_config(&self) -> Option<PlainConfig> {
+        // A warp's lanes store along N.
+        let own = self.swapped_if(self.problem.out.n.spacing() > self.problem.out.m.spacing());
+        let [m, n, k] = own.problem.mnk();
+        let tiles = ceil_div(m, SMALL_TILE) * ceil_div(n, SMALL_TILE) * own.batches();
+        // Two blocks fit an SM.
+        let (chunks, room) = (ceil_div(k, SMALL_TILE), 2 * SMALL_WARPS * TUNED_SMS / tiles);
+        let wanted = room.min(chunks).max(ceil_div(k, LONGEST_THREAD_SUM));
+        let slices = (1 << wanted.ilog2()).min(SMALL_WARPS);
+        let splits = if chunks <= 4 * slices { 1 } else { wanted / slices };
+        let grid = Grid::new(0, [32, SMALL_WARPS], SMALL_WARPS * 2 * SMALL_TILE * SMALL_PITCH * 4);
+        let (gemm, split_k) = own.tasks([SMALL_TILE; 2], splits, SMALL_WARPS / slices, grid)?;
+        Some(own.config(Kernel::Small(SmallParams { gemm, slices: slices as i32 }), split_k))
+    }
+}
+
+impl PlainConfig {
+    /// # Safety
+    /// As for [`GemmProblem::run`], of the problem that this config was made for.
+    pub unsafe fn launch(&self, data: GemmData) -> Result<()> {
+        let first_stage = |out, epilogue| {
+            let mut kernel = self.kernel;
+            let (Kernel::Vector(VectorParams { gemm, .. }) | Kernel::Small(SmallParams { gemm, .. })) =
+                &mut kernel;
+            (gemm.a.data, gemm.b.data) = if self.is_swapped { (data.b, data.a) } else { (data.a, data.b) };
+            (gemm.out.data, gemm.out.epilogue) = (out, epilogue);
+            // SAFETY: the caller vouches for the tensors, and partial sums are allocated for this config.
+            unsafe {
+                match kernel {
+                    Kernel::Vector(params) => params.launch(data.target),
+                    Kernel::Small(params) => params.launch(data.target),
+                }
+            }
+        };
+        let epilogue = data.epilogue(self.bias_strides);
+        let Some(split_k) = &self.split_k else { return first_stage(data.out, epilogue) };
+        // SAFETY: the caller vouches for the output and the bias.
+        unsafe {
+            split_k.run(data.like, data.out, epilogue, data.target, |partials| {
+                first_stage(partials, Default::default())
+            })
+        }
+    }
+}
+
+impl fmt::Display for PlainConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kernel {
+            Kernel::Vector(VectorParams { gemm, vector, is_k_major, .. }) => {
+                let major = if is_k_major != 0 { "k" } else { "n" };
+                write!(f, "vector {major}-major vector={vector} splits={}", gemm.splits.divisor)
+            }
+            Kernel::Small(SmallParams { gemm, slices }) => {
+                write!(f, "small slices={slices} splits={}", gemm.splits.divisor)
+            }
+        }
+    }
+}
