@@ -51,6 +51,16 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+// Not every release of libtorch has named tensors.
+template <class Tensor>
+auto has_names(const Tensor& tensor, int) -> decltype(tensor.has_names()) {
+  return tensor.has_names();
+}
+template <class Tensor>
+bool has_names(const Tensor&, long) {
+  return false;
+}
+
 // Words that tell calls apart. Those beyond the room are only counted.
 struct Signature {
   int64_t* words;
@@ -64,6 +74,8 @@ struct Signature {
 
   void add(const at::Tensor& tensor) {
     if (!tensor.defined()) return add(-1);
+    // Only libtorch's kernels pass names on, and a call that does not fit goes to them.
+    if (has_names(tensor, 0)) length += room;
     const auto address = tensor.has_storage() ? reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) : 0;
     add(tensor.dim() << 32 | int64_t(tensor.scalar_type()) << 24 | int64_t(tensor.device().type()) << 16 |
         uint8_t(tensor.device().index()) << 8 | address % 16);
@@ -121,7 +133,8 @@ Error tch_ops_override_signature(const Original* original, const Stack* stack, i
     for (const c10::IValue& value : arguments_of(original->op, *stack)) signature.add_value(value);
     const at::Context& context = at::globalContext();
     signature.add(context.userEnabledCuDNN());
-    signature.add(int64_t(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)));
+    for (const auto op : {at::Float32Op::CONV, at::Float32Op::MATMUL})
+      signature.add(int64_t(context.float32Precision(at::Float32Backend::CUDA, op)));
     if (signature.gpu)
       signature.add(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(*signature.gpu).id());
     *length = signature.length;

@@ -19,7 +19,7 @@ vit_small_patch16_224 tv:shufflenet_v2_x1_0 tv:squeezenet1_1 tv:googlenet tv:lra
 tv:deeplabv3_resnet50 resnet50_gn poolformer_s12 regnety_040_sgn"""
 # How often a kind is drawn, if more than once. We win often there, and norms are quick to measure.
 SHARES = {"depthwise 3x3": 3, "depthwise": 3, "grouped": 3, "stem": 2, "dense": 2, "pointwise": 2}
-SHARES |= {"batch norm": 16, "layer norm": 4, "group norm": 4}
+SHARES |= {"batch norm": 16, "layer norm": 4, "group norm": 4, "linear": 4}
 # The rank, and whether it is transposed. The next two lists are by rank.
 FORMS = [(1, False), (2, False), (3, False), (2, True)]
 KERNELS = [[3, 3, 4, 5, 7, 9, 15, 31, 51], [2, 3, 4, 4, 5, 7, 9, 13, 31], [3, 3, 3, 5, 7]]
@@ -28,7 +28,10 @@ SIDES = [[100, 197, 256, 500, 1024, 1500, 4000], [14, 19, 28, 32, 33, 56, 64], [
 
 @dataclass(frozen=True, order=True)
 class Layer:
-    """A convolution, or without a weight a norm. Layer norm's image is its tokens, laid out in a square."""
+    """A convolution; without a window a linear layer, whose groups are heads; or without a weight a norm.
+
+    Tokens are laid out as a square image.
+    """
 
     image: tuple[int, ...]
     weight: tuple[int, ...] = ()
@@ -41,6 +44,8 @@ class Layer:
     def kind(self) -> str:
         if not self.weight:
             return f"{self.norm} norm"
+        if not self.window:
+            return "linear"
         if self.groups > 1:
             is_plain = self.weight[2:] == (3, 3) and max(self.window[2]) == 1
             return "grouped" if self.weight[1] > 1 else "depthwise 3x3" if is_plain else "depthwise"
@@ -71,6 +76,11 @@ class Collector(TorchDispatchMode):
             channels = math.prod(args[1])
             side = math.isqrt(args[0][0].numel() // channels)
             self.layers.add(Layer((channels, side, side), norm="layer"))
+        elif func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default):
+            *bias, a, b = args
+            heads, (depth, columns) = max(math.prod(a.shape[:-2]) // 2, 1), b.shape[-2:]
+            side = max(math.isqrt(a.numel() // (2 * heads * depth)), 1)
+            self.layers.add(Layer((depth, side, side), (columns, depth), bool(bias), groups=heads))
         return func(*args, **(kwargs or {}))
 
 

@@ -61,6 +61,21 @@ def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format, aside
         yield autotuned(partial(aten.convolution_backward, grad, x, weight, [filters], *window, mask))
 
 
+def linear_steps(layer: Layer, x: torch.Tensor, tf32: bool) -> Iterator[Step]:
+    heads = [len(x)] if layer.groups > 1 else []
+    tokens = x.movedim(1, -1).reshape(*heads, -1, x.shape[1])
+    weight = torch.randn(*heads, *layer.weight, dtype=x.dtype, device=x.device)
+    grad = tokens @ weight.mT
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, tf32
+    try:
+        product = partial(torch.addmm, weight.new_ones(len(weight))) if layer.has_bias else torch.matmul
+        yield partial(product, tokens, weight.mT)
+        yield partial(torch.matmul, grad, weight)
+        yield partial(torch.matmul, grad.mT, tokens)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
 def batch_norm_steps(x: torch.Tensor, dtype: torch.dtype, training: bool) -> Iterator[Step]:
     weight, bias, mean, var = (torch.rand(x.shape[1], dtype=dtype, device=x.device) + 0.5 for _ in range(4))
 
@@ -129,8 +144,9 @@ def compare(step: Step, timer: Callable[[Step], float]) -> dict[str, Any] | None
 def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> Iterator[Step]:
     layer, batch = layer.resized(draw.choice([1, 1, 1, 0.5, 8 / 7, 299 / 224, 12 / 7, 16 / 7])), draw.choice(BATCHES)
     dtype, is_nhwc, tf32 = draw.choice(SETTINGS)
+    batch *= layer.groups if layer.kind() == "linear" else 1
     elements = batch * math.prod(layer.image)
-    stride = math.prod(layer.window[0]) if layer.weight else 1
+    stride = math.prod(layer.window[0]) if layer.window else 1
     windows = elements // layer.image[0] // (1 if layer.is_transposed else stride)
     outputs = elements * layer.weight[1] * stride if layer.is_transposed else windows * sum(layer.weight[:1])
     most_products = MOST_DEPTHWISE_PRODUCTS if layer.groups == layer.image[0] else MOST_PRODUCTS
@@ -143,8 +159,11 @@ def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> 
     layout = layouts.get(len(layer.image), torch.contiguous_format)
     x = torch.randn(batch, *layer.image, dtype=dtype, device=device).to(memory_format=layout)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32):
-        if layer.weight:
+        if layer.window:
             yield from conv_steps(layer, x, layout, aside)
+        elif layer.weight:
+            # Unlike cuDNN's, cuBLAS's switch is off unless a program sets it.
+            yield from linear_steps(layer, x, tf32 and draw.random() < 0.4)
         elif layer.norm == "group":
             yield from group_norm_steps(x.contiguous(), layer.groups)
         elif layer.norm == "layer":

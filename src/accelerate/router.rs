@@ -59,9 +59,7 @@ fn enter_device(x: &Tensor) -> Result<Option<DeviceGuard>> {
     DeviceGuard::enter(index as i32).map(Some)
 }
 
-fn card_of(args: &Args) -> Result<Card> {
-    args.check_one_device(false)?;
-    let x = args.tensor(routes::INPUT)?;
+fn card_of(x: &Tensor) -> Result<Card> {
     if !x.device().is_cuda() {
         return ON_CPU.get().map(|_| Gpu::H100.card()).ok_or_else(|| Error::new("it is not on a GPU"));
     }
@@ -71,7 +69,9 @@ fn card_of(args: &Args) -> Result<Card> {
 
 impl Route {
     fn problem_of(&self, args: &Args, pass: Pass) -> Result<(Problem, Card)> {
-        let (card, _device) = (card_of(args)?, enter_device(args.tensor(routes::INPUT)?)?);
+        args.check_one_device(false)?;
+        let x = args.tensor(self.input)?;
+        let (card, _device) = (card_of(x)?, enter_device(x)?);
         Ok(((self.problem)(args, pass, &card)?, card))
     }
 
@@ -117,7 +117,7 @@ impl Route {
 
     fn run(&self, call: &Intercepted, ours: &[Pass]) -> Result<Outputs> {
         let args = call.args()?;
-        let _device = enter_device(args.tensor(routes::INPUT)?)?;
+        let _device = enter_device(args.tensor(self.input)?)?;
         IS_SERVING.set(true);
         let outputs = crate::sys::without_panic(|| (self.serve)(call, &args, ours));
         IS_SERVING.set(false);

@@ -122,6 +122,7 @@ mod tests {
             let features: &[&str] = match region.family {
                 "batch-norm-train" | "batch-norm-eval" => &routes::batch_norm::FEATURES,
                 "layer-norm" | "group-norm" => &routes::sample_norm::FEATURES,
+                family if family.starts_with("gemm-") => &routes::gemm::FEATURES,
                 _ => &routes::conv::features::FEATURES,
             };
             assert!(region.ranges.iter().all(|(name, range)| features.contains(name) && !range.is_empty()));

@@ -142,6 +142,11 @@ impl Args {
         position.ok_or_else(|| Error::new(format_args!("the schema has no argument `{name}`")))
     }
 
+    /// Whether the schema has such an argument.
+    pub(crate) fn declares(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == name)
+    }
+
     /// An argument of any type.
     pub fn value(&self, name: &str) -> Result<&Value> {
         Ok(&self.values[self.position(name)?])

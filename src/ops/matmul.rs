@@ -77,6 +77,12 @@ fn on_cpu(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     Ok(widened_for_sum(a, terms)?.f_matmul(&widened_for_sum(b, terms)?)?)
 }
 
+/// What [`gemm::matmul`] does on a GPU, for batches of one size.
+pub fn with_bias_on_cpu([a, b, mut y]: [Tensor; 3], bias: Option<&Tensor>) -> Result<()> {
+    let product = on_cpu(&a, &b)?;
+    Ok(y.f_copy_(&bias.into_iter().try_fold(product, |product, bias| product.f_add(bias))?)?)
+}
+
 pub struct Matmul;
 
 impl Operator for Matmul {
@@ -117,7 +123,7 @@ impl Operator for Matmul {
     }
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
-        run(args, &mut outputs[0], gemm::matmul)
+        run(args, &mut outputs[0], |matrices| gemm::matmul(matrices, None))
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {

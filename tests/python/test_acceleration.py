@@ -48,7 +48,7 @@ def has_backward(device, parameters):
         f"nn.functional.{name}"
         for name in ["conv1d", "conv2d", "batch_norm", "instance_norm", "layer_norm", "group_norm"]
     ]
-    + ["native_batch_norm", "native_layer_norm"],
+    + ["native_batch_norm", "native_layer_norm", "nn.functional.linear", "mm", "bmm", "matmul"],
 )
 def test_pytorchs_own_samples(name, dtype, device):
     from torch.testing._internal.common_methods_invocations import op_db
@@ -233,7 +233,46 @@ def test_each_pass_of_layer_and_group_norm_may_have_another_server(name, forward
         assert served | servers() == OURS
 
 
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("m, k, n", [(1, 300, 40), (24, 17, 9), (136, 72, 200)])
+def test_matrix_products_in_every_mix_of_layouts(m, k, n, dtype, device):
+    for layouts in itertools.product(["nchw", "transposed", "offset"], repeat=2):
+        for batch in [], [3]:
+            a, b = (
+                leaf(device, *batch, *sides, dtype=dtype, layout=layout)
+                for sides, layout in zip([(m, k), (k, n)], layouts, strict=True)
+            )
+            assert assert_unchanged(torch.bmm if batch else torch.mm, a, b) == OURS
+        assert assert_unchanged(torch.addmm, leaf(device, n, dtype=dtype), a[0].detach(), b[0].detach()) == OURS
+
+
+def test_addmms_factors_are_never_taken_for_those_of_an_earlier_call(device):
+    bias, a, b = (torch.randn(shape, device=device) for shape in [(5,), (3, 4), (4, 5)])
+    product = a @ b
+    with mode("always"):
+        for alpha, beta in [(1, 1), (1.0, 1.0), (0.5, 1.0), (2, 1), (1, 0), (1, 1)]:
+            torch.testing.assert_close(torch.addmm(bias, a, b, alpha=alpha, beta=beta), alpha * product + beta * bias)
+        assert servers() == OURS | LIBTORCH
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this PyTorch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_a_product_keeps_its_names(device):
+    a, b = torch.randn(3, 4, device=device), torch.randn(4, 5, device=device)
+    with mode("always"):
+        expected = torch.mm(a, b)
+        got = torch.mm(a.refine_names("row", "k"), b.refine_names("k", "column"))
+    assert got.names == ("row", "column")
+    torch.testing.assert_close(got.rename(None), expected)
+
+
 BAD_OR_UNSERVED = {
+    "mm_sizes": lambda t: torch.mm(t(2, 3), t(4, 2)),
+    "mm_batch": lambda t: torch.mm(t(1, 2, 3), t(1, 3, 2)),
+    "mm_mixed_types": lambda t: torch.mm(t(2, 3), t(3, 2).double()),
+    "mm_empty": lambda t: torch.mm(t(2, 0), t(0, 2)),
+    "bmm_batches": lambda t: torch.bmm(t(2, 2, 3), t(1, 3, 2)),
+    "addmm_matrix": lambda t: torch.addmm(t(2, 2), t(2, 3), t(3, 2)),
     "layer_norm_sizes": lambda t: F.layer_norm(t(2, 3), [2]),
     "layer_norm_weight": lambda t: F.layer_norm(t(2, 3), [3], t(1, 3)),
     "layer_norm_empty": lambda t: F.layer_norm(t(0, 3), [3]),

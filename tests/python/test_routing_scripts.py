@@ -23,10 +23,16 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     torch.ops.tch_ops._route_cpu()
     collector = layers.Collector()
     norms = torch.nn.BatchNorm2d(4), torch.nn.GroupNorm(2, 4), torch.nn.LayerNorm(5)
-    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), *norms).to("meta")
+    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 5, groups=4), *norms, torch.nn.Linear(5, 3)).to("meta")
     with collector:
         network(torch.empty(2, 4, 9, 9, device="meta"))
-    assert {layer.kind() for layer in collector.layers} == {"depthwise", "batch norm", "layer norm", "group norm"}
+    assert {layer.kind() for layer in collector.layers} == {
+        "depthwise",
+        "batch norm",
+        "layer norm",
+        "group norm",
+        "linear",
+    }
 
     def timer(step):
         step()
@@ -43,8 +49,10 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
         ),
         *itertools.product(["batch-norm-train", "layer-norm", "group-norm"], ["forward", "backward"]),
         ("batch-norm-eval", "forward"),
+        ("gemm-vector", "forward"),
     }
-    assert all((row["ours"], row["libtorch"], row["features"].get("batch", 2)) == (1, 3, 2) for row in rows)
+    assert all((row["ours"], row["libtorch"]) == (1, 3) for row in rows)
+    assert {row["features"]["batch"] for row in rows if "nhwc" in row["features"]} == {2}
     assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
 
 

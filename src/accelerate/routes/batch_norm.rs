@@ -28,6 +28,7 @@ impl Backend {
 
 pub const NATIVE_FORWARD: Route = Route {
     operator: "aten::native_batch_norm",
+    input: INPUT,
     layer,
     passes: |_| Ok(vec![Pass::Forward]),
     problem: |args, _, _| forward_problem(args, Backend::Native),
@@ -43,6 +44,7 @@ pub const CUDNN_FORWARD: Route = Route {
 
 pub const NATIVE_BACKWARD: Route = Route {
     operator: "aten::native_batch_norm_backward",
+    input: INPUT,
     layer,
     passes: |_| Ok(vec![Pass::Backward]),
     problem: |args, _, _| backward_problem(args, Backend::Native),

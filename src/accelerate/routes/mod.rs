@@ -2,6 +2,7 @@
 
 pub mod batch_norm;
 pub mod conv;
+pub mod gemm;
 pub mod sample_norm;
 
 use tch::Tensor;
@@ -14,7 +15,7 @@ use crate::tensor::check;
 use crate::tensor::layout::Layout;
 use crate::{Error, Result};
 
-pub static ALL: [Route; 10] = [
+pub static ALL: [Route; 13] = [
     conv::FORWARD,
     conv::BACKWARD,
     batch_norm::NATIVE_FORWARD,
@@ -25,14 +26,19 @@ pub static ALL: [Route; 10] = [
     sample_norm::LAYER_BACKWARD,
     sample_norm::GROUP_FORWARD,
     sample_norm::GROUP_BACKWARD,
+    gemm::MM,
+    gemm::ADDMM,
+    gemm::BMM,
 ];
 
-/// The argument whose device is the call's.
-pub const INPUT: &str = "input";
+/// What the convolutions and the norms call x.
+const INPUT: &str = "input";
 
 /// Only `serve` runs on every call. The others run once for each signature, so they read no float and no value.
 pub struct Route {
     pub operator: &'static str,
+    /// The argument whose device is the call's.
+    pub input: &'static str,
     /// The layer's name in the report, which is the same in all its passes. Its arguments may be invalid.
     pub layer: fn(&Args) -> Result<String>,
     /// The parts of the call, which are decided one by one.
@@ -76,10 +82,13 @@ fn crossed(sizes: &[i64]) -> String {
     sizes.iter().map(i64::to_string).collect::<Vec<_>>().join("x")
 }
 
-fn describe(x: &Tensor) -> Result<String> {
+fn kind_name(x: &Tensor) -> Result<String> {
     let kind = x.f_kind()?;
-    let kind = check::floating(INPUT, x).map_or_else(|_| format!("{kind:?}"), |kind| type_name(kind).into());
-    Ok(format!("{kind} {} {}", Layout::suggested_by(x)?, crossed(&x.size())))
+    Ok(check::floating(INPUT, x).map_or_else(|_| format!("{kind:?}"), |kind| type_name(kind).into()))
+}
+
+fn describe(x: &Tensor) -> Result<String> {
+    Ok(format!("{} {} {}", kind_name(x)?, Layout::suggested_by(x)?, crossed(&x.size())))
 }
 
 /// Whether the kernels take the tensor as it is, with their widest loads.

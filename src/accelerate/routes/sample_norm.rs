@@ -15,6 +15,7 @@ use crate::{Activation, Result};
 
 pub const LAYER_FORWARD: Route = Route {
     operator: "aten::native_layer_norm",
+    input: INPUT,
     layer: |args| {
         let last: Result<Vec<_>> = args.dims("normalized_shape")?.iter().map(Dim::get).collect();
         Ok(format!("layer-norm {}, over {}", describe(args.tensor(INPUT)?)?, crossed(&last?)))
@@ -33,6 +34,7 @@ pub const LAYER_BACKWARD: Route = Route {
 
 pub const GROUP_FORWARD: Route = Route {
     operator: "aten::native_group_norm",
+    input: INPUT,
     layer: |args| Ok(format!("group-norm {}, {} groups", describe(args.tensor(INPUT)?)?, args.int("group")?)),
     passes: |_| Ok(vec![Pass::Forward]),
     problem: |args, pass, _| Layer::of_group_norm(args)?.problem(args, pass),
@@ -88,7 +90,7 @@ impl<'a> Layer<'a> {
         check::divides_channels(groups, sizes[1])?;
         needs(x.is_contiguous() && Layout::suggested_by(x)? == Layout::Contiguous, "the input is not NCHW")?;
         // The backward operator has no bias.
-        let bias = if args.value("output_mask").is_ok() { None } else { args.optional_tensor("bias")? };
+        let bias = if args.declares("bias") { args.optional_tensor("bias")? } else { None };
         Ok(Self {
             x,
             over: Over::Groups(groups, Activation::None),

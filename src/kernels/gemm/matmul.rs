@@ -3,10 +3,11 @@
 use tch::Tensor;
 
 use super::{Digit, GemmData, GemmProblem, Index, Operand, Output};
-use crate::Result;
 use crate::kernels::Machine;
-use crate::kernels::target::scratch;
+use crate::kernels::choice::best;
+use crate::kernels::target::{address, scratch};
 use crate::tensor::broadcast::{as_one_batch, broadcast_strides, merged_axes};
+use crate::{Error, Result};
 
 /// The batch axes of `a`, `b` and `y`, fastest first, merged where all three allow it.
 fn batch_axes(tensors: &[Tensor; 3]) -> Vec<(i64, [i64; 3])> {
@@ -30,9 +31,9 @@ fn lengthen(indices: [&mut Index; 2], size: i64, strides: [i64; 2]) -> bool {
     true
 }
 
-/// `y = a * b` for `[a, b, y]`: matrices, none of them empty, whose batches broadcast to that of `y`.
-pub fn matmul(tensors: [Tensor; 3]) -> Result<()> {
-    let mut axes = batch_axes(&tensors);
+/// `None` if the batch has more axes than a GEMM takes.
+fn problem_of(tensors: &[Tensor; 3], machine: Machine) -> Option<GemmProblem> {
+    let mut axes = batch_axes(tensors);
     let index = |digit: Digit| Index([digit, Digit::ONE, Digit::ONE]);
     let [[mut a_m, a_k], [b_k, mut b_n], [mut m, mut n]] =
         tensors.each_ref().map(|matrix| digits(matrix).map(index));
@@ -46,17 +47,32 @@ pub fn matmul(tensors: [Tensor; 3]) -> Result<()> {
             || a == 0 && lengthen([&mut b_n, &mut n], size, [b, y]))
     });
     if axes.len() > 2 {
-        return as_one_batch(&tensors, |a, b| {
-            let y = scratch(&a, &[a.size()[0], a.size()[1], b.size()[2]], a.f_kind()?)?;
-            matmul([a, b, y.shallow_clone()]).map(|()| y)
-        });
+        return None;
     }
     axes.resize(2, (1, [0; 3]));
     let batch = |i: usize| [axes[0].1[i], axes[1].1[i]];
-    let (machine, target) = Machine::of(&tensors[2], |tf32| tf32.matmul)?;
     let a = Operand { mn: a_m, k: a_k, batch: batch(0), image: None };
     let b = Operand { mn: b_n, k: b_k, batch: batch(1), image: None };
-    let problem = GemmProblem::new(machine, a, b, Output { m, n, batch: batch(2) }, [axes[0].0, axes[1].0]);
+    Some(GemmProblem::new(machine, a, b, Output { m, n, batch: batch(2) }, [axes[0].0, axes[1].0]))
+}
+
+/// `y = a * b + bias` for `[a, b, y]`: matrices, none of them empty, whose batches broadcast to that of `y`. Only
+/// single matrices may have a bias, which is contiguous and has a value for each column.
+pub fn matmul(tensors: [Tensor; 3], bias: Option<&Tensor>) -> Result<()> {
+    let (machine, target) = Machine::of(&tensors[2], |tf32| tf32.matmul)?;
+    let Some(problem) = problem_of(&tensors, machine) else {
+        return as_one_batch(&tensors, |a, b| {
+            let y = scratch(&a, &[a.size()[0], a.size()[1], b.size()[2]], a.f_kind()?)?;
+            matmul([a, b, y.shallow_clone()], None).map(|()| y)
+        });
+    };
     // SAFETY: the sizes and strides are the tensors' own.
-    unsafe { problem.run(GemmData::new(tensors.each_ref(), &target)) }
+    unsafe { problem.run(GemmData { bias: address(bias), ..GemmData::new(tensors.each_ref(), &target) }) }
+}
+
+/// The name of the kernel that [`matmul`] would take, for matrices with at most one batch axis.
+pub fn best_kernel(tensors: &[Tensor; 3], machine: Machine) -> Result<String> {
+    let problem = problem_of(tensors, machine).ok_or_else(|| Error::new("the batch has too many axes"))?;
+    let config = best(&problem.at(tensors.each_ref().map(Tensor::data_ptr)))?.to_string();
+    Ok(config.split(' ').nth(1).unwrap_or_default().into())
 }

@@ -14,7 +14,7 @@ use std::{fmt, ptr};
 
 use gather::GatherConfig;
 pub use index::{Digit, Index};
-pub use matmul::matmul;
+pub use matmul::{best_kernel, matmul};
 use plain::{PlainConfig, PlainProblem};
 pub use problem::{GemmProblem, Image, Operand, Output};
 pub use split_k::SplitK;
@@ -128,10 +128,15 @@ impl GemmProblem {
         }
     }
 
+    /// With the alignment of these addresses of `a`, `b` and `out`.
+    fn at(self, addresses: [*mut c_void; 3]) -> Self {
+        Self { offsets: addresses.map(|address| address.addr() as i64 % 16), ..self }
+    }
+
     /// # Safety
     /// Every element that the indices reach is memory of the target's device, type and stream.
     pub unsafe fn run(mut self, data: GemmData) -> Result<()> {
-        self.offsets = [data.a, data.b, data.out].map(|address| address.addr() as i64 % 16);
+        self = self.at([data.a, data.b, data.out]);
         let advanced = |index: i64| {
             let [a, b, out] = [(data.a, self.a.batch), (data.b, self.b.batch), (data.out, self.out.batch)]
                 .map(|(address, strides)| self.machine.advance(address, index * strides[0]));

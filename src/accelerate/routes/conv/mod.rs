@@ -18,6 +18,7 @@ use crate::tensor::check::has_kind_and_shape;
 
 pub const FORWARD: Route = Route {
     operator: "aten::_convolution",
+    input: INPUT,
     layer,
     passes: |_| Ok(vec![Pass::Forward]),
     problem: |args, pass, card| {
@@ -36,6 +37,7 @@ pub const FORWARD: Route = Route {
 
 pub const BACKWARD: Route = Route {
     operator: "aten::convolution_backward",
+    input: INPUT,
     layer,
     passes: |args| {
         let asked = [Pass::Dgrad, Pass::Wgrad].into_iter().zip(output_mask(args)?);
