@@ -124,7 +124,7 @@ def work(args: argparse.Namespace, worker: int) -> None:
     torch.ops.load_library(args.library)  # type: ignore[no-untyped-call]
     name = args.networks[worker]
     side, model = image_side(name), create_network(name)
-    layers = [layer for layer in sorted(layers_of(name, side)) if layer.weight]
+    layers = [layer for layer in sorted(layers_of(name, side)) if layer.window]
     with untimed(args.output), torch.device("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
         enliven(model.cuda(), torch.randn(8, 3, side, side))
