@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use super::routes::Pass;
 use super::rule::Problem;
+use crate::sys::lock;
 use crate::{Error, Result};
 
 /// A server whose input sizes vary would otherwise grow for ever. Later layers share a row for each pass and side.
@@ -133,7 +134,7 @@ static GENERATION: AtomicI64 = AtomicI64::new(0);
 /// Each row with no calls in it, its rank, and its counter.
 fn rows() -> MutexGuard<'static, HashMap<ReportRow, (usize, Counter)>> {
     static ROWS: LazyLock<Mutex<HashMap<ReportRow, (usize, Counter)>>> = LazyLock::new(Mutex::default);
-    ROWS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&ROWS)
 }
 
 pub fn counter(mut row: ReportRow) -> Counter {

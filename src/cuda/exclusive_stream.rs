@@ -1,12 +1,13 @@
 //! Streams for graphs.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use tch::Device;
 
 use super::{Stream, prepare};
 use crate::Result;
 use crate::sys::ffi::{self, StreamId};
+use crate::sys::lock;
 
 static SPARE: Mutex<Vec<Stream>> = Mutex::new(vec![]);
 
@@ -20,7 +21,7 @@ pub struct ExclusiveStream(Stream);
 impl ExclusiveStream {
     pub fn take(device: Device) -> Result<Self> {
         let (index, mut id) = (prepare(device)?, StreamId::default());
-        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spare = lock(&SPARE);
         if let Some(place) = spare.iter().rposition(|stream| stream.device() == device) {
             return Ok(Self(spare.remove(place)));
         }
@@ -36,6 +37,6 @@ impl ExclusiveStream {
 
 impl Drop for ExclusiveStream {
     fn drop(&mut self) {
-        SPARE.lock().unwrap_or_else(PoisonError::into_inner).push(self.0);
+        lock(&SPARE).push(self.0);
     }
 }

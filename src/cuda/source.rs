@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use tch::{Device, Kind};
 
 use super::{Kernel, Module, nvrtc, prepare};
 use crate::error::require;
+use crate::sys::lock;
 use crate::{Error, Result};
 
 /// The source of a kernel that is compiled at run time, with its constants and element type.
@@ -159,12 +160,12 @@ impl KernelSource {
         static CACHE: LazyLock<Mutex<HashMap<KernelSource, Entry>>> = LazyLock::new(Mutex::default);
 
         let index = prepare(device)?;
-        let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock(&CACHE);
         let entry =
             cache.get(self).cloned().unwrap_or_else(|| cache.entry(self.clone()).or_default().clone());
         // Only callers of the same kernel wait while it compiles.
         drop(cache);
-        let mut kernels = entry.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kernels = lock(&entry);
         if let Some(kernel) = kernels.get(&index) {
             return Ok(*kernel);
         }

@@ -1,7 +1,7 @@
 //! The operator trait and its registration.
 
 use std::ffi::c_void;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use tch::Tensor;
 
@@ -10,6 +10,7 @@ use super::handle::{Handle, c_string};
 use super::{Args, Stack, record};
 use crate::sys::Status;
 use crate::sys::ffi::{self, Cast, OperatorTable, Stage};
+use crate::sys::lock;
 
 use crate::{Error, Result};
 
@@ -136,7 +137,7 @@ impl Definition {
             backward: Some(record::backward),
             drop: Some(record::drop_call),
         };
-        let _lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let _lock = lock(&ONE_AT_A_TIME);
         let (schema, mut is_new) = (c_string(self.schema)?, false);
         let definition = std::ptr::from_ref(self).cast();
         // SAFETY: the table's functions read the pointer as a `Definition`, and this one lives for ever.

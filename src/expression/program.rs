@@ -1,11 +1,12 @@
 //! What one kernel computes: an expression, or a derivative of it of any order.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use super::graph::{Graph, Id, Op};
 use super::parser::{MAX_INPUTS, parse};
 use crate::error::require;
+use crate::sys::lock;
 use crate::{Error, Result};
 
 /// Each order multiplies the nodes. No second derivative has as many.
@@ -71,7 +72,7 @@ impl Recipe {
     pub fn program(self) -> Result<Arc<Program>> {
         const MOST_KEPT: usize = 1024;
         static KEPT: LazyLock<Mutex<HashMap<Recipe, Arc<Program>>>> = LazyLock::new(Mutex::default);
-        let kept = || KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = || lock(&KEPT);
         if let Some(program) = kept().get(&self) {
             return Ok(program.clone());
         }

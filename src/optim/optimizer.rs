@@ -1,7 +1,7 @@
 //! The optimiser's state, and its step.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::nn::{VarStore, Variables};
 use tch::{Device, Kind, Tensor};
@@ -14,6 +14,7 @@ use super::scaling::{LossScaling, Scaler};
 use crate::autograd::{Retain, backward};
 use crate::error::require;
 use crate::sys::ffi;
+use crate::sys::lock;
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -80,19 +81,15 @@ impl Optimizer {
         optimizer.follow_store().map(|()| optimizer)
     }
 
-    fn locked(store: &Mutex<Variables>) -> MutexGuard<'_, Variables> {
-        store.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Trained or not.
     pub(super) fn variables(&self) -> BTreeMap<String, Tensor> {
-        let store = Self::locked(&self.store);
+        let store = lock(&self.store);
         store.named_variables.iter().map(|(name, variable)| (name.clone(), variable.detach())).collect()
     }
 
     /// Catches up with variables that were added, converted or frozen.
     pub(super) fn follow_store(&mut self) -> Result<()> {
-        let store = Self::locked(&self.store);
+        let store = lock(&self.store);
         let place = |variable: &Tensor| (variable.data_ptr() as usize, variable.requires_grad());
         let placement: Placement = store.named_variables.values().map(place).collect();
         if placement == self.placement {

@@ -16,7 +16,7 @@ pub(crate) mod ffi;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::{Error, Result};
 
@@ -57,6 +57,11 @@ impl Status {
             Err(error) => Self::failure(&error.within(name)),
         }
     }
+}
+
+/// A panic leaves every value that this crate locks usable, so poisoning is ignored.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {

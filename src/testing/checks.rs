@@ -1,7 +1,7 @@
 //! What each [`Check`](super::Check) does.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use tch::{CModule, Device, Kind, Tensor};
 
@@ -10,6 +10,7 @@ use super::layouts::{LAYOUTS, Layout};
 use crate::autograd::{Retain, Tolerance, grad, gradcheck, gradgradcheck};
 use crate::cuda::{Graph, Stream};
 use crate::sys::ffi;
+use crate::sys::lock;
 use crate::{Error, Result};
 
 /// Tests run side by side, but only one capture can.
@@ -281,7 +282,7 @@ impl OperatorTest<'_> {
     }
 
     pub(super) fn check_graphs(&self, device: Device) -> Result<()> {
-        let _alone = ONE_CAPTURE.lock().unwrap_or_else(PoisonError::into_inner);
+        let _alone = lock(&ONE_CAPTURE);
         self.actual(&self.samples(self.kinds[0], device), LAYOUTS[0])?;
         let inputs = self.samples(self.kinds[0], device);
         let next = other_values(&inputs);

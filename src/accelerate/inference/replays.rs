@@ -1,22 +1,18 @@
 //! A CUDA graph for each of the latest input shapes.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::{Device, Kind, Tensor};
 
 use crate::Result;
 use crate::cuda::{Event, ExclusiveStream, Graph, Stream};
+use crate::sys::lock;
 
 /// Ordinary calls on a shape before its capture. In them TorchScript profiles and compiles, and cuDNN picks algorithms.
 const WARM_UP: usize = 3;
 
 /// Each input's type and sizes.
 type Signature = Vec<(Kind, Vec<i64>)>;
-
-/// A panic leaves every value here usable.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[derive(Debug)]
 struct Captured {

@@ -1,7 +1,7 @@
 //! The kernels of the expressions that ran last.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use tch::{Device, Kind};
 
@@ -10,6 +10,7 @@ use super::codegen::Variant;
 use crate::Result;
 use crate::cuda::Module;
 use crate::expression::Recipe;
+use crate::sys::lock;
 
 const MOST_KEPT: usize = 256;
 
@@ -24,7 +25,7 @@ struct Cache {
 
 fn cache() -> MutexGuard<'static, Cache> {
     static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
-    CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&CACHE)
 }
 
 pub fn module(job: &Job, variant: Variant) -> Result<Arc<Module>> {

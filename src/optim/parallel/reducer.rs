@@ -1,7 +1,7 @@
 //! Averages gradients in buckets, each as soon as the backward pass has filled it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::{Device, Kind, Tensor};
 
@@ -9,6 +9,7 @@ use super::{Collective, Pending};
 use crate::optim::fused::aten;
 use crate::optim::parameter::Parameter;
 use crate::sys::ffi;
+use crate::sys::lock;
 use crate::{Error, Result};
 
 /// PyTorch's sizes: the first bucket is small, so that the exchange starts early.
@@ -86,10 +87,6 @@ impl Exchange {
     }
 }
 
-fn locked(exchange: &Mutex<Exchange>) -> MutexGuard<'_, Exchange> {
-    exchange.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub struct Reducer {
     pub collective: Arc<dyn Collective>,
     /// Shared with the hooks, which run on autograd's threads.
@@ -163,7 +160,7 @@ impl Reducer {
                 let (Some(exchange), Some(collective)) = (shared.0.upgrade(), shared.1.upgrade()) else {
                     return Ok(());
                 };
-                let mut exchange = locked(&exchange);
+                let mut exchange = lock(&exchange);
                 if !exchange.is_expected {
                     exchange.is_behind = true;
                     return Ok(());
@@ -174,20 +171,20 @@ impl Reducer {
                 exchange.start_full_buckets(&*collective)
             })?;
         }
-        locked(&self.exchange).buckets = lists.iter().map(|list| Bucket::new(list)).collect::<Result<_>>()?;
+        lock(&self.exchange).buckets = lists.iter().map(|list| Bucket::new(list)).collect::<Result<_>>()?;
         Ok(())
     }
 
     /// Runs a backward pass, after which the current stream sees averaged gradients.
     pub fn during(&self, backward: impl FnOnce() -> Result<()>) -> Result<()> {
         self.collective.check()?;
-        let mut exchange = locked(&self.exchange);
+        let mut exchange = lock(&self.exchange);
         exchange.buckets.iter_mut().for_each(|bucket| bucket.missing = bucket.members.len());
         exchange.is_expected = true;
         drop(exchange);
         let result = backward();
 
-        let mut exchange = locked(&self.exchange);
+        let mut exchange = lock(&self.exchange);
         (exchange.is_expected, exchange.is_behind) = (false, false);
         exchange.buckets.iter_mut().for_each(|bucket| bucket.missing = 0);
         let result = result.and_then(|()| exchange.start_full_buckets(&*self.collective));
@@ -197,7 +194,7 @@ impl Reducer {
 
     /// Averages what tch's own `backward` has left.
     pub fn catch_up(&self) -> Result<()> {
-        let is_behind = locked(&self.exchange).is_behind;
+        let is_behind = lock(&self.exchange).is_behind;
         if is_behind { self.during(|| Ok(())) } else { self.collective.check() }
     }
 }
