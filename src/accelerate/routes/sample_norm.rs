@@ -151,21 +151,17 @@ impl<'a> Layer<'a> {
         statistics: [&Tensor; 2],
         outputs: [Option<&Tensor>; 3],
     ) -> Result<()> {
-        let view = |tensor: Option<&Tensor>, shape: &[i64]| -> Result<Option<Tensor>> {
-            let Some(tensor) = tensor else { return Ok(None) };
-            let dense = if tensor.device().is_cuda() {
-                arranged(Layout::Contiguous, tensor)?
-            } else {
-                tensor.f_contiguous()?
-            };
-            Ok(Some(dense.f_view(shape)?))
+        let view = |tensor: &Tensor| -> Result<Tensor> {
+            let is_cuda = tensor.device().is_cuda();
+            let dense =
+                if is_cuda { arranged(Layout::Contiguous, tensor)? } else { tensor.f_contiguous()? };
+            Ok(dense.f_view(self.sizes)?)
         };
-        let [x, grad, output] = [Some(self.x), grad, outputs[0]].map(|tensor| view(tensor, &self.sizes));
-        let [weight, bias] = self.parameters.map(|parameter| view(parameter, &[-1]));
+        let (x, grad, output) =
+            (view(self.x)?, grad.map(view).transpose()?, outputs[0].map(view).transpose()?);
+        let [weight, bias] = self.parameters.map(|given| given.map(|given| given.f_view(-1)).transpose());
         let [mean, inverse] = statistics.map(|statistic| statistic.f_view([self.sizes[0], -1, 1]));
-        let (Some(x), grad, output, parameters) = (x?, grad?, output?, [weight?, bias?]) else {
-            return Ok(());
-        };
+        let parameters = [weight?, bias?];
         let pass = SamplePass {
             over: self.over,
             layout: Layout::Contiguous,
