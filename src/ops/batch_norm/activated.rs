@@ -53,7 +53,7 @@ impl<'a> BatchNormActOptions<'a> {
 
 /// `activation((x - mean) / sqrt(var + eps) * weight + bias + residual)`, and the mean and the variance that it used.
 ///
-/// Shapes, types and gradients are those of [`f_batch_norm`].
+/// Shapes, types and gradients are those of [`f_batch_norm`](crate::f_batch_norm).
 ///
 /// ```
 /// use tch_ops::{Activation, BatchNormActOptions};
