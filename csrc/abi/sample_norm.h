@@ -26,10 +26,6 @@ struct SampleTensors {
   PerChannel mean, inverse;
   PerChannel weight_gradient, bias_gradient;
   double eps;
-
-  __host__ __device__ bool has_parameter_gradients() const {
-    return weight_gradient.data || bias_gradient.data;
-  }
 };
 
 // The statistics are [outer][inner], of the accumulator's type. The parameters are aligned to 16 bytes.

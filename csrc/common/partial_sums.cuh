@@ -12,31 +12,39 @@ namespace tch_ops {
 
 constexpr int kPartialSumThreads = 256;
 
+template <class A, int N>
+__device__ __forceinline__ void add_to(Vector<A, N>& total, const Vector<A, N>& more) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) total[i] += more[i];
+}
+
+// Leaves the first of `sharers` threads, a power of two, with the sum of their totals. Neighbouring sharers
+// are `distance` threads apart, and the whole block calls it.
+template <class A, int N>
+__device__ __forceinline__ void sum_over_sharers(Vector<A, N>& total, unsigned sharer, unsigned sharers,
+                                                 unsigned distance) {
+  __shared__ Vector<A, N> totals[kPartialSumThreads];
+  // The upper half of the sharers hands its totals to the lower half, until one is left.
+  Vector<A, N>* own = totals + threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll 1
+  for (int half = sharers / 2; half > 0; half /= 2) {
+    if (sharer >= half && sharer < 2 * half) *own = total;
+    __syncthreads();
+    if (sharer < half) add_to(total, own[half * distance]);
+  }
+}
+
 // A `Result` is made from the `Params` and an index. It has the `count` of its partial sums, which is 0 if it
 // does not exist; `load(i)`, which gives one as a Vector; and `store(total)`.
 template <class Result>
 __global__ __launch_bounds__(kPartialSumThreads) void partial_sums_kernel(const __grid_constant__
                                                                           typename Result::Params p) {
   const Result result(p, int64_t(blockIdx.x) * blockDim.x + threadIdx.x);
-  using Sum = decltype(result.load(0));
-  __shared__ Sum totals[kPartialSumThreads];
-  Sum total = {};
-  auto add = [&](const Sum& more) {
-#pragma unroll
-    for (int i = 0; i < std::extent_v<decltype(Sum::values)>; ++i) total[i] += more[i];
-  };
+  decltype(result.load(0)) total = {};
   await_previous_kernel();
 #pragma unroll 4
-  for (int i = threadIdx.y; i < result.count; i += blockDim.y) add(result.load(i));
-
-  // The upper half of the sharers hands its totals to the lower half, until one is left.
-  Sum* own = totals + threadIdx.y * blockDim.x + threadIdx.x;
-#pragma unroll 1
-  for (int half = blockDim.y / 2; half > 0; half /= 2) {
-    if (threadIdx.y >= half && threadIdx.y < 2 * half) *own = total;
-    __syncthreads();
-    if (threadIdx.y < half) add(own[half * blockDim.x]);
-  }
+  for (int i = threadIdx.y; i < result.count; i += blockDim.y) add_to(total, result.load(i));
+  sum_over_sharers(total, threadIdx.y, blockDim.y, blockDim.x);
   if (threadIdx.y == 0 && result.count > 0) result.store(total);
 }
 

@@ -6,10 +6,13 @@
 // Math:   FFMA.
 // Shared: A sum for each thread, which a tree then adds.
 // Bound:  Memory. Each row reads all of `b`, the later ones from L2.
+#include "common/partial_sums.cuh"
 #include "kernels/gemm/plain.cuh"
 
 namespace tch_ops::gemm {
 namespace {
+
+static_assert(kVectorThreads <= kPartialSumThreads);
 
 template <class T, int N, bool KMajor>
 __global__ __launch_bounds__(kVectorThreads) void vector_kernel(const __grid_constant__ VectorParams p) {
@@ -33,18 +36,7 @@ __global__ __launch_bounds__(kVectorThreads) void vector_kernel(const __grid_con
     for (int i = 0; i < N; ++i) sums[i % kColumns] += of_a[i % kDepth] * of_b[i];
   }
 
-  // The upper half of the lanes hands its sums to the lower half, until one is left.
-  __shared__ Vector<Acc<T>, kColumns> all[kVectorThreads];
-  auto* own = all + threadIdx.y * blockDim.x + threadIdx.x;
-#pragma unroll 1
-  for (int half = lanes / 2; half > 0; half /= 2) {
-    if (lane >= half && lane < 2 * half) *own = sums;
-    __syncthreads();
-    if (lane >= half) continue;
-    const auto more = own[half * (KMajor ? 1 : blockDim.x)];
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) sums[i] += more[i];
-  }
+  sum_over_sharers(sums, lane, lanes, KMajor ? 1 : blockDim.x);
   if (lane > 0 || task.depth == 0) return;
 
   const Output& out = gemm.out;

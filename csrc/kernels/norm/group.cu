@@ -8,10 +8,8 @@
 // Math:   f32 within a thread, and f64 between threads.
 // Shared: In NHWC, the threads' sums.
 // Bound:  Memory. The data is read twice; the map runs backwards, from what L2 still holds.
-#include "abi/sample_norm.h"
-#include "common/partial_sums.cuh"
 #include "epilogue/activation.cuh"
-#include "kernels/norm/statistics.cuh"
+#include "kernels/norm/parameter_sums.cuh"
 
 namespace tch_ops::norm {
 namespace {
@@ -247,24 +245,15 @@ struct GroupSums {
 };
 
 template <class T>
-struct GroupParameterSums {
+struct GroupPartials {
   using Params = GroupParams;
-  const Params& p;
-  uint32_t channel;
-  int count;
 
-  __device__ GroupParameterSums(const Params& p, uint32_t channel)
-      : p(p), channel(channel), count(channel < p.tiling.channels ? p.tiling.outer * p.splits : 0) {}
+  __device__ static int count(const Params& p) { return p.tiling.outer * p.splits; }
 
-  __device__ Vector<double, 2> load(int index) const {
+  __device__ static Vector<double, 2> load(const Params& p, uint32_t channel, int index) {
     const Plane plane(p, index / p.splits, channel);
     const double2 sums = partial_sum(p, plane.sample, index % p.splits, channel);
     return {sums.y * get<T>(p.tensors.inverse, plane.group), sums.x};
-  }
-
-  __device__ void store(const Vector<double, 2>& total) const {
-    set<T>(p.tensors.weight_gradient, channel, total[0]);
-    set<T>(p.tensors.bias_gradient, channel, total[1]);
   }
 };
 
@@ -286,8 +275,7 @@ Error launch_group_norm(const GroupParams& p, const Target& target) {
                             : launch_stages<GroupForward<T>, N, is_nhwc()>({p}, target);
     });
   });
-  if (error || !p.tensors.has_parameter_gradients()) return error;
-  return launch_partial_sums<GroupParameterSums<T>>(p, p.tiling.channels, p.tiling.sharers, target);
+  return error ? error : launch_parameter_sums<T, GroupPartials<T>>(p, target);
 }
 
 }  // namespace

@@ -1,30 +1,20 @@
-// Layer norm: the launches of layer_rows.cuh and layer_columns.cuh, and the second stage of the parameters'
-// gradients.
-#include "common/partial_sums.cuh"
+// Layer norm: the launches of layer_rows.cuh and layer_columns.cuh.
 #include "kernels/norm/layer_columns.cuh"
 #include "kernels/norm/layer_rows.cuh"
+#include "kernels/norm/parameter_sums.cuh"
 
 namespace tch_ops::norm {
 namespace {
 
 template <class T>
-struct LayerParameterSums {
+struct LayerPartials {
   using Params = LayerParams;
-  const Params& p;
-  int64_t channel;
-  int count;
 
-  __device__ LayerParameterSums(const Params& p, int64_t channel)
-      : p(p), channel(channel), count(channel < p.tiling.channels ? p.tiling.grid.blocks : 0) {}
+  __device__ static int count(const Params& p) { return p.tiling.grid.blocks; }
 
-  __device__ Vector<double, 2> load(int block) const {
+  __device__ static Vector<double, 2> load(const Params& p, int64_t channel, int block) {
     const auto sums = static_cast<const Pair<Acc<T>>*>(p.partials)[block * p.tiling.channels + channel];
     return {sums.x, sums.y};
-  }
-
-  __device__ void store(const Vector<double, 2>& total) const {
-    set<T>(p.tensors.weight_gradient, channel, total[0]);
-    set<T>(p.tensors.bias_gradient, channel, total[1]);
   }
 };
 
@@ -46,8 +36,7 @@ template <class T>
 Error launch_layer_norm(const LayerParams& p, const Target& target) {
   Error error =
       with_vector<T>(p.tiling.vector, [&](auto n) { return launch_first_stage<T, n()>(p, target); });
-  if (error || !p.partials) return error;
-  return launch_partial_sums<LayerParameterSums<T>>(p, p.tiling.channels, p.tiling.sharers, target);
+  return error ? error : launch_parameter_sums<T, LayerPartials<T>>(p, target);
 }
 
 }  // namespace
