@@ -162,6 +162,11 @@ impl Args {
         self.has(name)?.then(|| self.tensor(name)).transpose()
     }
 
+    /// The same, for code that also serves schemas without it.
+    pub(crate) fn tensor_if_declared(&self, name: &str) -> Result<Option<&Tensor>> {
+        if self.declares(name) { self.optional_tensor(name) } else { Ok(None) }
+    }
+
     accessors! {
         /// A `Tensor` argument.
         tensor -> &Tensor, "a tensor", Value::Tensor(tensor) => tensor;

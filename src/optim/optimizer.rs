@@ -13,8 +13,7 @@ use super::parameter::Parameter;
 use super::scaling::{LossScaling, Scaler};
 use crate::autograd::{Retain, backward};
 use crate::error::require;
-use crate::sys::ffi;
-use crate::sys::lock;
+use crate::sys::{ffi, lock};
 use crate::{Error, Result};
 
 #[derive(Debug)]

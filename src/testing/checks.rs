@@ -9,8 +9,7 @@ use super::OperatorTest;
 use super::layouts::{LAYOUTS, Layout};
 use crate::autograd::{Retain, Tolerance, grad, gradcheck, gradgradcheck};
 use crate::cuda::{Graph, Stream};
-use crate::sys::ffi;
-use crate::sys::lock;
+use crate::sys::{ffi, lock};
 use crate::{Error, Result};
 
 /// Tests run side by side, but only one capture can.

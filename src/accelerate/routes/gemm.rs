@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Pass, Route, alignment, crossed, kind_name, needs, on_device_of};
+use super::{Pass, Route, alignment, crossed, family_of, kind_name, needs, on_device_of};
 use crate::Result;
 use crate::accelerate::rule::Problem;
 use crate::cuda::Tf32;
@@ -81,7 +81,7 @@ fn problem(args: &Args, rank: usize, card: &Card) -> Result<Problem> {
 
     let is_tf32 = kind == Kind::Float && Tf32::switches()?.matmul;
     let machine = Machine { kind, is_tf32, has_wgmma: card.has_wgmma != 0 };
-    let kernel = gemm::best_kernel(&[a.shallow_clone(), b.shallow_clone(), product_of(a, b)?], machine)?;
+    let config = gemm::best_config(&[a.shallow_clone(), b.shallow_clone(), product_of(a, b)?], machine)?;
     let (bytes, [a_steps, b_steps]) = (machine.element_bytes(), [a.stride(), b.stride()]);
     let steps = a_steps.iter().chain(&b_steps).filter(|&&step| step != 1).fold(n, |bits, step| bits | step);
     let addresses = [a, b].map(|matrix| matrix.data_ptr().addr() as i64);
@@ -99,7 +99,7 @@ fn problem(args: &Args, rank: usize, card: &Card) -> Result<Problem> {
         (a.numel() + b.numel()) as i64,
         (a.numel() as i64).saturating_mul(n),
     ];
-    Ok(Problem { family: format!("gemm-{kernel}"), features: FEATURES.into_iter().zip(values).collect() })
+    Ok(Problem { family: family_of(&config), features: FEATURES.into_iter().zip(values).collect() })
 }
 
 fn serve(args: &Args) -> Result<Outputs> {

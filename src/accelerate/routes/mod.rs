@@ -82,6 +82,11 @@ fn crossed(sizes: &[i64]) -> String {
     sizes.iter().map(i64::to_string).collect::<Vec<_>>().join("x")
 }
 
+/// The rule's name for a config's kernel.
+fn family_of(config: &str) -> String {
+    config.split(' ').take(2).collect::<Vec<_>>().join("-")
+}
+
 fn kind_name(x: &Tensor) -> Result<String> {
     let kind = x.f_kind()?;
     Ok(check::floating(INPUT, x).map_or_else(|_| format!("{kind:?}"), |kind| type_name(kind).into()))

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 
 use super::{INPUT, Pass, Route, alignment, crossed, describe, is_plain, needs, on_device_of, output_mask};
 use crate::accelerate::rule::Problem;
-use crate::dispatch::{Args, Dim, Dims, Outputs, empty, same_shape, sizes};
+use crate::dispatch::{Args, Dims, Outputs, empty, same_shape, sizes};
 use crate::kernels::copy::arranged;
 use crate::kernels::sample_norm::{self, Over, SamplePass};
 use crate::ops::norms::cpu;
@@ -17,8 +17,8 @@ pub const LAYER_FORWARD: Route = Route {
     operator: "aten::native_layer_norm",
     input: INPUT,
     layer: |args| {
-        let last: Result<Vec<_>> = args.dims("normalized_shape")?.iter().map(Dim::get).collect();
-        Ok(format!("layer-norm {}, over {}", describe(args.tensor(INPUT)?)?, crossed(&last?)))
+        let last = args.ints("normalized_shape")?;
+        Ok(format!("layer-norm {}, over {}", describe(args.tensor(INPUT)?)?, crossed(&last)))
     },
     passes: |_| Ok(vec![Pass::Forward]),
     problem: |args, pass, _| Layer::of_layer_norm(args)?.problem(args, pass),
@@ -90,7 +90,7 @@ impl<'a> Layer<'a> {
         check::divides_channels(groups, sizes[1])?;
         needs(x.is_contiguous() && Layout::suggested_by(x)? == Layout::Contiguous, "the input is not NCHW")?;
         // The backward operator has no bias.
-        let bias = if args.declares("bias") { args.optional_tensor("bias")? } else { None };
+        let bias = args.tensor_if_declared("bias")?;
         Ok(Self {
             x,
             over: Over::Groups(groups, Activation::None),

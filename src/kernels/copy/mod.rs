@@ -112,14 +112,27 @@ pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
     }
 }
 
+fn empty_in(layout: Layout, like: &Tensor) -> Result<Tensor> {
+    layout.empty(like, &sizes(like)?, like.f_kind()?)
+}
+
 /// A new tensor of the same shape in this layout, unless the tensor is dense in it.
 fn stand_in(layout: Layout, tensor: &Tensor) -> Result<Option<Tensor>> {
-    (!layout.holds(tensor)?).then(|| layout.empty(tensor, &sizes(tensor)?, tensor.f_kind()?)).transpose()
+    (!layout.holds(tensor)?).then(|| empty_in(layout, tensor)).transpose()
 }
 
 /// The tensor, copied unless it is dense in this layout.
 pub fn arranged(layout: Layout, tensor: &Tensor) -> Result<Tensor> {
     let Some(dense) = stand_in(layout, tensor)? else { return Ok(tensor.shallow_clone()) };
+    copy(tensor, &dense).map(|()| dense)
+}
+
+/// [`arranged`], and also copied unless its address suits the widest vectors.
+pub fn aligned(layout: Layout, tensor: &Tensor) -> Result<Tensor> {
+    if alignment_in(layout, tensor)? == Alignment::FULL {
+        return arranged(layout, tensor);
+    }
+    let dense = empty_in(layout, tensor)?;
     copy(tensor, &dense).map(|()| dense)
 }
 

@@ -5,7 +5,7 @@ use super::problem::{DepthwiseProblem, MOST_SHARED, SOURCE, TARGET};
 use super::reach::coprime;
 use super::{Costed, DepthwiseConfig, Kernel};
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, even_piece, round_up};
+use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, even_piece, next_power_of_two, round_up};
 use crate::sys::abi::depthwise::{
     Axis, Divisor, GATHER_MAX_WIDTH, GATHER_ROWS, GATHER_SPREAD, GATHER_TAPS, GATHER_THREADS, GatherTiling,
     Grid,
@@ -43,7 +43,7 @@ fn config(problem: &DepthwiseProblem, vector: i64) -> Option<Costed> {
     let all_lanes = ceil_div(problem.result_channels(), each);
     let most_lanes = (128 / (vector * bytes_of(problem.kind))).min(GATHER_MAX_WIDTH);
     let lanes = if problem.is_nhwc() { even_piece(all_lanes, most_lanes) } else { 1 };
-    let lanes = if is_wgrad { (lanes as u64).next_power_of_two() as i64 } else { lanes };
+    let lanes = if is_wgrad { next_power_of_two(lanes) } else { lanes };
     let chunk_taps = if is_wgrad { even_piece(problem.taps(), GATHER_TAPS) } else { problem.taps() };
     let (groups, chunks) = (ceil_div(all_lanes, lanes), ceil_div(problem.taps(), chunk_taps));
     // Few places are spread over more blocks, of whole warps.

@@ -7,7 +7,7 @@ use tch::Kind;
 use crate::Result;
 use crate::error::require;
 use crate::kernels::choice::{Configs, Problem};
-use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, type_name};
+use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, next_power_of_two, type_name};
 use crate::sys::abi::elementwise::{Axes, Divisor, Function, MAX_RANK, Operand, Role, THREADS, Tiling};
 use crate::tensor::broadcast::LoopAxis;
 
@@ -158,7 +158,7 @@ impl ElementwiseProblem {
         let [kept, reduced] = [kept, reduced].map(|axes| Axes::new(axes.iter().map(|axis| axis.size)));
 
         let (keepers, sharers) = if reduces_fastest {
-            let sharers = (reduced.count as u64).next_power_of_two().min(THREADS as u64) as i64;
+            let sharers = next_power_of_two(reduced.count).min(THREADS);
             (THREADS / sharers, sharers)
         } else {
             let most = THREADS / reduced.count.min(8);

@@ -103,17 +103,13 @@ impl GatherConfig {
     /// # Safety
     /// As for [`GemmProblem::run`], of the problem that this config was made for.
     pub unsafe fn launch(&self, problem: &GemmProblem, data: GemmData) -> Result<()> {
-        let (mut params, epilogue) = (self.params, data.epilogue(problem.bias_strides));
+        let mut params = self.params;
         params.a.data = problem.machine.advance(data.a, origin_of(&problem.a));
         (params.b.data, params.a.shifts.distances) = (data.b, data.distances);
         // SAFETY: the caller vouches for the tensors, and the partial sums are allocated for this config.
         unsafe {
-            let Some(split_k) = &self.split_k else {
-                (params.out.data, params.out.epilogue) = (data.out, epilogue);
-                return params.launch(data.target);
-            };
-            split_k.run(data.like, data.out, epilogue, data.target, |partials| {
-                params.out.data = partials;
+            data.write(self.split_k.as_ref(), problem.bias_strides, |out, epilogue| {
+                (params.out.data, params.out.epilogue) = (out, epilogue);
                 params.launch(data.target)
             })
         }

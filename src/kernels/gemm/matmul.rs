@@ -70,9 +70,8 @@ pub fn matmul(tensors: [Tensor; 3], bias: Option<&Tensor>) -> Result<()> {
     unsafe { problem.run(GemmData { bias: address(bias), ..GemmData::new(tensors.each_ref(), &target) }) }
 }
 
-/// The name of the kernel that [`matmul`] would take, for matrices with at most one batch axis.
-pub fn best_kernel(tensors: &[Tensor; 3], machine: Machine) -> Result<String> {
+/// The name of the config that [`matmul`] would take, for matrices with at most one batch axis.
+pub fn best_config(tensors: &[Tensor; 3], machine: Machine) -> Result<String> {
     let problem = problem_of(tensors, machine).ok_or_else(|| Error::new("the batch has too many axes"))?;
-    let config = best(&problem.at(tensors.each_ref().map(Tensor::data_ptr)))?.to_string();
-    Ok(config.split(' ').nth(1).unwrap_or_default().into())
+    Ok(best(&problem.at(tensors.each_ref().map(Tensor::data_ptr)))?.to_string())
 }

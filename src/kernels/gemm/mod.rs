@@ -14,7 +14,7 @@ use std::{fmt, ptr};
 
 use gather::GatherConfig;
 pub use index::{Digit, Index};
-pub use matmul::{best_kernel, matmul};
+pub use matmul::{best_config, matmul};
 use plain::{PlainConfig, PlainProblem};
 pub use problem::{GemmProblem, Image, Operand, Output};
 pub use split_k::SplitK;
@@ -50,6 +50,23 @@ impl<'a> GemmData<'a> {
 
     fn epilogue(&self, [bias_m, bias_n, bias_batch]: [i32; 3]) -> Epilogue {
         Epilogue { bias: self.bias, bias_m, bias_n, bias_batch, relu: self.relu.into() }
+    }
+
+    /// Calls `launch(output, epilogue)`: on the output itself, or with split-K on partial sums, which are then added.
+    ///
+    /// # Safety
+    /// The output and the bias are memory of the target's device, type and stream.
+    unsafe fn write(
+        &self,
+        split_k: Option<&SplitK>,
+        bias_strides: [i32; 3],
+        launch: impl FnOnce(*mut c_void, Epilogue) -> Result<()>,
+    ) -> Result<()> {
+        let epilogue = self.epilogue(bias_strides);
+        let Some(split_k) = split_k else { return launch(self.out, epilogue) };
+        let first_stage = |partials| launch(partials, Epilogue::default());
+        // SAFETY: the caller vouches for both.
+        unsafe { split_k.run(self.like, self.out, epilogue, self.target, first_stage) }
     }
 }
 

@@ -6,7 +6,9 @@ use tch::Kind;
 
 use super::{GemmData, GemmProblem, Index, Operand, Output, SplitK};
 use crate::Result;
-use crate::kernels::sizes::{LONGEST_THREAD_SUM, TUNED_SMS, ceil_div, next_power_of_two, round_up};
+use crate::kernels::sizes::{
+    Alignment, LONGEST_THREAD_SUM, TUNED_SMS, ceil_div, next_power_of_two, round_up,
+};
 use crate::sys::abi::plain_gemm::{
     Divisor, Grid, Plain, PlainGemm, SMALL_PITCH, SMALL_TILE, SMALL_WARPS, SmallParams, VECTOR_THREADS,
     VectorParams,
@@ -36,11 +38,6 @@ pub struct PlainConfig {
 
 fn stride(index: Index) -> i64 {
     index.0[0].stride
-}
-
-/// The strides that a vector along `run` must divide: all others, and the run's length.
-fn others(operand: &Operand, run: Index, across: Index) -> [i64; 4] {
-    [run.count(), stride(across), operand.batch[0], operand.batch[1]]
 }
 
 impl PlainProblem {
@@ -116,30 +113,27 @@ impl PlainProblem {
         PlainConfig { kernel, split_k, is_swapped: self.is_swapped, bias_strides: self.problem.bias_strides }
     }
 
-    /// Whether `vector` elements divide an address modulo 16, and these strides.
-    fn is_aligned(&self, vector: i64, offset: i64, strides: [i64; 4]) -> bool {
-        let bytes = vector * self.problem.machine.element_bytes();
-        bytes <= 16 && offset % bytes == 0 && strides.iter().all(|stride| stride % vector == 0)
+    /// A number that each vector along `run` must divide, in a tensor with these other strides and this address
+    /// modulo 16.
+    fn multiple(&self, run: Index, across: Index, batch: [i64; 2], offset: i64) -> i64 {
+        let start = offset / self.problem.machine.element_bytes();
+        if stride(run) == 1 { run.count() | stride(across) | batch[0] | batch[1] | start } else { 1 }
     }
 
     /// Widest first.
     pub fn vector_configs(&self) -> impl Iterator<Item = PlainConfig> {
         let [m, n, _] = self.problem.mnk();
         let own = self.swapped_if(m > n);
-        let GemmProblem { a, b, offsets, .. } = own.problem;
+        let GemmProblem { machine, a, b, offsets, .. } = own.problem;
         let is_k_major = b.k.spacing() <= b.mn.spacing();
-        let loads_vectors = move |&vector: &i64| {
-            let along = |operand: &Operand, run, across, offset| {
-                stride(run) == 1 && own.is_aligned(vector, offset, others(operand, run, across))
-            };
-            vector == 1
-                || if is_k_major {
-                    along(&a, a.k, a.mn, offsets[0]) && along(&b, b.k, b.mn, offsets[1])
-                } else {
-                    along(&b, b.mn, b.k, offsets[1])
-                }
+        let multiple = if is_k_major {
+            own.multiple(a.k, a.mn, a.batch, offsets[0]) | own.multiple(b.k, b.mn, b.batch, offsets[1])
+        } else {
+            own.multiple(b.mn, b.k, b.batch, offsets[1])
         };
-        [8, 4, 1].into_iter().filter(loads_vectors).filter_map(move |vector| own.vector(vector, is_k_major))
+        Alignment::FULL
+            .vectors(machine.kind, multiple)
+            .filter_map(move |vector| own.vector(vector, is_k_major))
     }
 
     fn vector(&self, vector: i64, is_k_major: bool) -> Option<PlainConfig> {
@@ -159,12 +153,7 @@ impl PlainProblem {
         let threads = if is_k_major { [lanes, per_block] } else { [per_block, lanes] };
         let (gemm, split_k) = self.tasks([1, columns], splits, per_block, Grid::new(0, threads, 0))?;
         let stores_vectors = split_k.is_none()
-            && stride(out.n) == 1
-            && self.is_aligned(
-                vector,
-                self.problem.offsets[2],
-                [0, stride(out.m), out.batch[0], out.batch[1]],
-            );
+            && self.multiple(out.n, out.m, out.batch, self.problem.offsets[2]) % columns == 0;
         let (vector, is_k_major, stores_vectors) = (vector as i32, is_k_major.into(), stores_vectors.into());
         Some(self.config(Kernel::Vector(VectorParams { gemm, vector, is_k_major, stores_vectors }), split_k))
     }
@@ -203,14 +192,8 @@ impl PlainConfig {
                 }
             }
         };
-        let epilogue = data.epilogue(self.bias_strides);
-        let Some(split_k) = &self.split_k else { return first_stage(data.out, epilogue) };
         // SAFETY: the caller vouches for the output and the bias.
-        unsafe {
-            split_k.run(data.like, data.out, epilogue, data.target, |partials| {
-                first_stage(partials, Default::default())
-            })
-        }
+        unsafe { data.write(self.split_k.as_ref(), self.bias_strides, first_stage) }
     }
 }
 

@@ -14,32 +14,29 @@ use crate::kernels::target::{Target, address};
 use crate::sys::abi::sample_norm::{Divisor, Grid, GroupParams, SAMPLE_THREADS, SampleTensors};
 use crate::tensor::activation::Activation;
 use crate::tensor::check::accumulator;
+use crate::tensor::layout::Layout;
 
 /// The sizes are the samples, the channels and the pixels.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct GroupProblem {
     pub data: Data,
     pub groups: i64,
-    pub is_nhwc: bool,
-}
-
-fn layout_name(is_nhwc: bool) -> &'static str {
-    if is_nhwc { "nhwc" } else { "nchw" }
+    pub layout: Layout,
 }
 
 impl fmt::Display for GroupProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "group-norm {} in {}, {} groups", self.data, layout_name(self.is_nhwc), self.groups)
+        write!(f, "group-norm {} in {}, {} groups", self.data, self.layout, self.groups)
     }
 }
 
 /// Without addresses and activation.
-pub(super) struct GroupConfig(GroupParams);
+pub(super) struct GroupConfig(GroupParams, Layout);
 
 impl fmt::Display for GroupConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let GroupParams { tiling, splits, is_nhwc, .. } = self.0;
-        write!(f, "group-norm {} vector={} splits={splits}", layout_name(is_nhwc != 0), tiling.vector)
+        let GroupParams { tiling, splits, .. } = self.0;
+        write!(f, "group-norm {} vector={} splits={splits}", self.1, tiling.vector)
     }
 }
 
@@ -52,7 +49,7 @@ impl Problem for GroupProblem {
         {
             return;
         }
-        if self.is_nhwc {
+        if self.layout == Layout::ChannelsLast {
             let configs = alignment.vectors(kind, channels).map(|vector| self.nhwc(vector));
             list.offer(configs, "a thread keeps to a few channels of one sample");
         } else {
@@ -66,15 +63,16 @@ impl GroupProblem {
     fn config(&self, vector: i64, splits: i64, grid: Grid) -> GroupConfig {
         let ([samples, channels, pixels], groups) = (self.data.sizes, self.groups);
         let per_group = channels / groups;
-        GroupConfig(GroupParams {
+        let params = GroupParams {
             tiling: self.data.tiling(per_group * pixels, samples * splits, vector, grid),
             per_group: Divisor::new(per_group),
             groups: groups as i32,
             splits: splits as i32,
-            is_nhwc: self.is_nhwc.into(),
+            is_nhwc: (self.layout == Layout::ChannelsLast).into(),
             group_sharers: partial_sum_sharers(samples * groups, per_group * splits),
             ..Default::default()
-        })
+        };
+        GroupConfig(params, self.layout)
     }
 
     fn nchw(&self, vector: i64) -> GroupConfig {

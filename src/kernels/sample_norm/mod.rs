@@ -7,7 +7,7 @@ use std::fmt;
 
 use tch::{Kind, Tensor};
 
-use super::copy::{arranged, copy};
+use super::copy::{aligned, arranged};
 use super::sizes::{Alignment, partial_sum_sharers, type_name};
 use super::target::{Target, address, scratch};
 use crate::Result;
@@ -22,6 +22,12 @@ pub enum Over {
     Axis(usize),
     /// Those of a sample in one of this many groups of channels. The statistics are `[N, groups]`.
     Groups(i64, Activation),
+}
+
+impl Over {
+    pub fn layout_of_statistics(self, of_x: Layout) -> Layout {
+        if let Self::Axis(_) = self { of_x } else { Layout::Contiguous }
+    }
 }
 
 /// A forward pass or, with `grad`, a backward one. What it writes is dense in `layout`, and x is not empty.
@@ -69,23 +75,14 @@ impl Data {
     }
 }
 
-/// A parameter or a statistic as the kernels load it: dense, and in vectors.
-fn aligned(layout: Layout, tensor: &Tensor) -> Result<Tensor> {
-    if layout.holds(tensor)? && Alignment::of([tensor.data_ptr()]) == Alignment::FULL {
-        return Ok(tensor.shallow_clone());
-    }
-    let dense = layout.empty(tensor, &crate::dispatch::sizes(tensor)?, tensor.f_kind()?)?;
-    copy(tensor, &dense).map(|()| dense)
-}
-
 pub fn run(pass: &SamplePass) -> Result<()> {
     let SamplePass { over, layout, eps, output, .. } = *pass;
     let (x, target) = (arranged(layout, pass.x)?, Target::of(pass.x)?);
     let grad = pass.grad.map(|grad| arranged(layout, grad)).transpose()?;
     let [weight, bias] =
         pass.parameters.map(|given| given.map(|given| aligned(Layout::Contiguous, given)).transpose());
-    let of_statistics = if let Over::Axis(_) = over { layout } else { Layout::Contiguous };
-    let [mean, inverse] = pass.statistics.map(|statistic| aligned(of_statistics, statistic));
+    let [mean, inverse] =
+        pass.statistics.map(|statistic| aligned(over.layout_of_statistics(layout), statistic));
     let owners = [weight?, bias?, Some(mean?), Some(inverse?)];
 
     let [weight, bias, mean, inverse] = owners.each_ref().map(|owner| PerChannel::of(owner.as_ref()));
@@ -112,9 +109,9 @@ pub fn run(pass: &SamplePass) -> Result<()> {
             Over::Axis(axis) => layer::launch(data(layout.around(&shape, axis)), tensors, pairs, &target),
             Over::Groups(groups, activation) => {
                 let pixels = shape[2..].iter().product();
-                let is_nhwc = layout == Layout::ChannelsLast || pixels == 1;
+                let layout = if pixels == 1 { Layout::ChannelsLast } else { layout };
                 let problem =
-                    group::GroupProblem { data: data([shape[0], shape[1], pixels]), groups, is_nhwc };
+                    group::GroupProblem { data: data([shape[0], shape[1], pixels]), groups, layout };
                 problem.launch(tensors, activation, pairs, &target)
             }
         }

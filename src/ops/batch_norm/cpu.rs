@@ -197,8 +197,10 @@ fn forward_in<F: Real>(settings: &Settings, pass: &Forward) -> Result<()> {
         }
     }
     let lines = Line::<F>::all(pass.per_channel, settings)?;
-    let inverses: Vec<_> = lines.iter().map(|line| line.inverse_deviation).map(F::as_f64).collect();
-    pass.saved[2].map(|saved| host::assign(&mut saved.shallow_clone(), &inverses)).transpose()?;
+    if let Some(saved) = pass.saved[2] {
+        let inverses: Vec<_> = lines.iter().map(|line| line.inverse_deviation.as_f64()).collect();
+        host::assign(&mut saved.shallow_clone(), &inverses)?;
+    }
     for (saved, given) in pass.saved.iter().zip(&pass.per_channel[2..]) {
         saved.zip(*given).map(|(saved, given)| saved.shallow_clone().f_copy_(given)).transpose()?;
     }

@@ -13,16 +13,14 @@ use crate::kernels::norm::{self, Reverse, Settings};
 use crate::tensor::wanted;
 use crate::{Error, Result};
 
-fn residual_of(args: &Args, ending: Ending) -> Result<Option<&Tensor>> {
-    if ending == Ending::Named { args.optional_tensor("residual") } else { Ok(None) }
-}
-
 fn allocate(args: &Args, ending: Ending) -> Result<Vec<Tensor>> {
     let (call, x) = (BatchNormCall::of(args)?, args.tensor("x")?);
     ending.activation(args)?;
     wanted::allocate::<6>(args, |index| match index {
         0 => call.empty_like_x(x),
-        1 => call.empty_like_x(residual_of(args, ending)?.map_or_else(|| args.tensor("output"), Ok)?),
+        1 => {
+            call.empty_like_x(args.tensor_if_declared("residual")?.map_or_else(|| args.tensor("output"), Ok)?)
+        }
         _ => {
             empty(x, &[call.channels()], args.tensor(["weight", "bias", "mean", "var"][index - 2])?.f_kind()?)
         }
@@ -46,7 +44,7 @@ fn run(
         x,
         per_channel: [weight, bias, Some(args.tensor("mean")?), Some(args.tensor("var")?)],
         output: args.optional_tensor("output")?,
-        residual: residual_of(args, ending)?,
+        residual: args.tensor_if_declared("residual")?,
         training: args.bool("training")?,
         x_gradient,
         masked_grad,

@@ -89,7 +89,7 @@ impl Public {
                 Some(mean),
                 Some(var),
             ],
-            residual: if self.ending == Ending::Relu6 { None } else { args.optional_tensor("residual")? },
+            residual: args.tensor_if_declared("residual")?,
             output: &outputs[0],
             training,
             running: None,
@@ -100,7 +100,7 @@ impl Public {
 
     fn saves(self, args: &Args) -> Result<Saves> {
         let saves = Saves::nothing().argument("x").argument("weight").argument("bias");
-        let has_residual = self.ending != Ending::Relu6 && args.has("residual")?;
+        let has_residual = args.tensor_if_declared("residual")?.is_some();
         let saves = match self.ending.activation(args)? {
             activation if activation == Activation::None || !has_residual => saves,
             // The next layer keeps the output anyway, and that tells where a ReLU passed.
@@ -122,7 +122,7 @@ impl Public {
         };
         let (activation, output) = (ending.activation(args)?, pass.output(0).ok());
         // What was not saved is absent here.
-        let residual = if ending == Ending::Named { args.optional_tensor("residual")? } else { None };
+        let residual = args.tensor_if_declared("residual")?;
         let is_masked = output.or(residual).is_some();
         let [by_mean, by_var] = if training { [""; 2] } else { ["mean", "var"] };
         let masked = if is_masked { "residual" } else { "" };
@@ -147,7 +147,7 @@ impl Public {
                 ActGradients::call(&arguments)?
             }
         };
-        if ending != Ending::Relu6 && !is_masked && pass.needs("residual")? {
+        if args.declares("residual") && !is_masked && pass.needs("residual")? {
             pass.set("residual", pass.grad(0)?.shallow_clone())?;
         }
         wanted.deliver(pass, gradients)

@@ -12,6 +12,15 @@ use crate::tensor::layout::Layout;
 use crate::tensor::wanted::{self, Wanted};
 use crate::{Activation, Error, Result};
 
+fn over_of(args: &Args, has_groups: bool) -> Result<Over> {
+    if has_groups {
+        return Ok(Over::Groups(args.int("groups")?, Activation::of(args)?));
+    }
+    let (dim, rank) = (args.int("dim")?, args.tensor("x")?.dim() as i64);
+    require!((-rank..rank).contains(&dim), "dim", "one of the {rank} axes of `x`", dim);
+    Ok(Over::Axis(dim.rem_euclid(rank) as usize))
+}
+
 /// The check of all these operators, for every device.
 struct NormCall {
     kind: Kind,
@@ -25,15 +34,10 @@ impl NormCall {
         let (x, (ranks, expected)) =
             (args.tensor("x")?, if has_groups { (2.., "[N, C, …]") } else { (1.., "of one axis or more") });
         let (kind, shape) = check::floating_shape("x", x, ranks, expected)?;
-        let (over, axis) = if has_groups {
-            let groups = args.int("groups")?;
-            check::divides_channels(groups, shape[1].get()?)?;
-            (Over::Groups(groups, Activation::of(args)?), 1)
-        } else {
-            let (dim, rank) = (args.int("dim")?, shape.len() as i64);
-            require!((-rank..rank).contains(&dim), "dim", "one of the {rank} axes of `x`", dim);
-            let axis = dim.rem_euclid(rank) as usize;
-            (Over::Axis(axis), axis)
+        let over = over_of(args, has_groups)?;
+        let axis = match over {
+            Over::Axis(axis) => axis,
+            Over::Groups(groups, _) => check::divides_channels(groups, shape[1].get()?).map(|()| 1)?,
         };
         let eps = check::eps(args)?;
         require!(eps.is_finite(), "eps", "a finite number", eps);
@@ -43,40 +47,38 @@ impl NormCall {
                 "x" => {}
                 "grad" => check::has_kind_and_shape(name, tensor, kind, &call.shape)?,
                 "weight" | "bias" => check::per_channel(name, tensor, kind, call.shape[axis].clone())?,
-                _ => check::has_kind_and_shape(name, tensor, accumulator(kind), &call.statistics().1)?,
+                _ => check::has_kind_and_shape(name, tensor, accumulator(kind), &call.shape_of_statistics())?,
             }
         }
         Ok(call)
     }
 
-    /// Their layout and shape.
-    fn statistics(&self) -> (Layout, Dims) {
-        let mut shape = self.shape.clone();
+    fn shape_of_statistics(&self) -> Dims {
         match self.over {
             Over::Axis(axis) => {
+                let mut shape = self.shape.clone();
                 shape[axis] = 1.into();
-                (self.layout, shape)
+                shape
             }
-            Over::Groups(groups, _) => {
-                (Layout::Contiguous, [shape[0].clone(), groups.into()].into_iter().collect())
-            }
+            Over::Groups(groups, _) => [self.shape[0].clone(), groups.into()].into_iter().collect(),
         }
     }
+}
 
-    /// A forward pass without its output.
-    fn pass<'a>(&self, args: &'a Args, statistics: [&'a Tensor; 2]) -> Result<SamplePass<'a>> {
-        Ok(SamplePass {
-            over: self.over,
-            layout: self.layout,
-            eps: args.float("eps")?,
-            x: args.tensor("x")?,
-            grad: None,
-            parameters: [args.optional_tensor("weight")?, args.optional_tensor("bias")?],
-            statistics,
-            output: None,
-            parameter_gradients: [None; 2],
-        })
-    }
+/// A forward pass without its output, of arguments that have been checked.
+fn pass_of<'a>(args: &'a Args, has_groups: bool, statistics: [&'a Tensor; 2]) -> Result<SamplePass<'a>> {
+    let x = args.tensor("x")?;
+    Ok(SamplePass {
+        over: over_of(args, has_groups)?,
+        layout: Layout::of(x)?,
+        eps: args.float("eps")?,
+        x,
+        grad: None,
+        parameters: [args.optional_tensor("weight")?, args.optional_tensor("bias")?],
+        statistics,
+        output: None,
+        parameter_gradients: [None; 2],
+    })
 }
 
 /// The public operator's arguments, in the order of all three schemas.
@@ -117,7 +119,7 @@ impl<const GROUPS: bool> WithStatistics<GROUPS> {
         if outputs[0].numel() == 0 {
             return Ok(outputs.iter_mut().try_for_each(|output| output.f_zero_().map(drop))?);
         }
-        let pass = NormCall::of(args, GROUPS)?.pass(args, [&outputs[1], &outputs[2]])?;
+        let pass = pass_of(args, GROUPS, [&outputs[1], &outputs[2]])?;
         compute(&SamplePass { output: Some(&outputs[0]), ..pass })
     }
 }
@@ -132,7 +134,7 @@ impl<const GROUPS: bool> Operator for WithStatistics<GROUPS> {
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let (call, x) = (NormCall::of(args, GROUPS)?, args.tensor("x")?);
-        let (layout, shape) = call.statistics();
+        let (layout, shape) = (call.over.layout_of_statistics(call.layout), call.shape_of_statistics());
         let statistic = || layout.empty(x, &shape, accumulator(call.kind));
         Ok(vec![call.layout.empty(x, &call.shape, call.kind)?, statistic()?, statistic()?])
     }
@@ -169,7 +171,7 @@ impl<const GROUPS: bool> Gradients<GROUPS> {
         if grad.numel() == 0 {
             return wanted::zero(&mut gradients);
         }
-        let pass = NormCall::of(args, GROUPS)?.pass(args, [args.tensor("mean")?, args.tensor("inverse")?])?;
+        let pass = pass_of(args, GROUPS, [args.tensor("mean")?, args.tensor("inverse")?])?;
         let [output, parameter_gradients @ ..] = gradients.each_ref().map(Option::as_ref);
         compute(&SamplePass { grad: Some(grad), output, parameter_gradients, ..pass })
     }

@@ -8,8 +8,7 @@ use tch::{Device, Kind, Tensor};
 use super::{Collective, Pending};
 use crate::optim::fused::aten;
 use crate::optim::parameter::Parameter;
-use crate::sys::ffi;
-use crate::sys::lock;
+use crate::sys::{ffi, lock};
 use crate::{Error, Result};
 
 /// PyTorch's sizes: the first bucket is small, so that the exchange starts early.

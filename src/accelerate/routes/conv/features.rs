@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::call::Call;
 use crate::Result;
-use crate::accelerate::routes::{Pass, alignment, is_plain, needs};
+use crate::accelerate::routes::{Pass, alignment, family_of, is_plain, needs};
 use crate::accelerate::rule::Problem;
 use crate::kernels::depthwise::Shape;
 use crate::kernels::{self, Machine};
@@ -106,7 +106,7 @@ pub fn problem(conv: &Call, pass: Pass, card: &Card, has_bias: bool, read: &[&Te
     ];
     // A dense convolution's speed follows its kernel, and a depthwise one's rival follows its form.
     let family = match (is_depthwise, is_transposed) {
-        (false, _) => config.split(' ').take(2).collect::<Vec<_>>().join("-"),
+        (false, _) => family_of(&config),
         (true, false) => format!("depthwise-{rank}d"),
         (true, true) => "depthwise-transposed".into(),
     };

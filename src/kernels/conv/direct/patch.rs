@@ -5,7 +5,7 @@ use std::fmt;
 use tch::Tensor;
 
 use crate::kernels::conv::ConvProblem;
-use crate::kernels::sizes::{TUNED_SMS, ceil_div, even_piece, round_up, small};
+use crate::kernels::sizes::{TUNED_SMS, ceil_div, even_piece, next_power_of_two, round_up, small};
 use crate::sys::abi::conv::{Division, Divisor, Image, Patch, Tiling, WARPS};
 use crate::tensor::layout::Layout;
 
@@ -46,7 +46,7 @@ impl fmt::Display for DirectConfig {
 
 /// The least power of two that reaches `count`, up to `most`.
 pub fn share(count: i64, most: i64) -> i64 {
-    ((count as u64).next_power_of_two() as i64).min(most)
+    next_power_of_two(count).min(most)
 }
 
 pub fn powers_up_to(most: i64) -> impl Iterator<Item = i64> {
