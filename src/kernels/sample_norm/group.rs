@@ -13,7 +13,6 @@ use crate::kernels::sizes::{
 use crate::kernels::target::{Target, address};
 use crate::sys::abi::sample_norm::{Divisor, Grid, GroupParams, SAMPLE_THREADS, SampleTensors};
 use crate::tensor::activation::Activation;
-use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
 
 /// The sizes are the samples, the channels and the pixels.
@@ -111,11 +110,11 @@ impl GroupProblem {
         target: &Target,
     ) -> Result<()> {
         let (params, [samples, channels, _]) = (choose(self)?.0, self.data.sizes);
-        let owners = [
-            pairs(samples * i64::from(params.splits) * channels, Kind::Double)?,
-            pairs(samples * self.groups, accumulator(self.data.kind))?,
-        ];
-        let [partials, finished] = owners.each_ref().map(|owner| address(Some(owner)));
+        // One allocation serves both, since the host bounds small layers. No accumulator is wider than f64.
+        let count = samples * i64::from(params.splits) * channels;
+        let owner = pairs(count + samples * self.groups, Kind::Double)?;
+        let partials = address(Some(&owner));
+        let finished = partials.wrapping_byte_add(count as usize * size_of::<[f64; 2]>());
         // SAFETY: the caller vouches for the tensors, and the others are allocated for this config.
         unsafe {
             GroupParams { tensors, partials, finished, activation: activation.into(), ..params }
