@@ -64,6 +64,11 @@ impl Layout {
         }
     }
 
+    /// With the tensor's shape, type and device.
+    pub fn empty_like(self, tensor: &Tensor) -> Result<Tensor> {
+        self.empty(tensor, &sizes(tensor)?, tensor.f_kind()?)
+    }
+
     /// A view with the axes in this layout's order.
     pub fn view(self, tensor: &Tensor) -> Result<Tensor> {
         Ok(if self == Self::Contiguous { tensor.shallow_clone() } else { tensor.f_movedim(1, -1)? })

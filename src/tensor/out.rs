@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use tch::{Kind, Tensor};
 
 use super::check;
+use super::layout::Layout;
 use crate::Result;
-use crate::dispatch::{Args, Dim, empty, sizes};
+use crate::dispatch::{Args, Dim};
 use crate::error::require;
 
 /// The shape rule's part. It allocates nothing.
@@ -78,7 +79,7 @@ pub fn through_contiguous(out: &mut Tensor, write: impl FnOnce(&Tensor) -> Resul
     if out.is_contiguous() {
         return write(out);
     }
-    let staging = empty(out, &sizes(out)?, out.f_kind()?)?;
+    let staging = Layout::Contiguous.empty_like(out)?;
     write(&staging)?;
     Ok(out.f_copy_(&staging)?)
 }

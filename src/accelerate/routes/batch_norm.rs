@@ -126,7 +126,7 @@ fn forward(args: &Args, backend: Backend) -> Result<Outputs> {
     let (x, training) = (args.tensor(INPUT)?, args.bool("training")?);
     let settings = settings(x, args.float(backend.pick("eps", "epsilon"))?, training)?;
     let (kind, [outer, channels, inner]) = (x.f_kind()?, settings.sizes);
-    let output = settings.layout.empty(x, &sizes(x)?, kind)?;
+    let output = settings.layout.empty_like(x)?;
     let saves = training || backend == Backend::Native;
     let statistic = || empty(x, &[if saves { channels } else { 0 }.into()], accumulator(kind));
     let (mean, inverse) = (statistic()?, statistic()?);
@@ -203,7 +203,7 @@ fn backward(args: &Args, backend: Backend) -> Result<Outputs> {
     let settings = settings(x, args.float(backend.pick("eps", "epsilon"))?, call.uses_saved)?;
     let like_weight = || empty(x, &[settings.sizes[1].into()], args.tensor("weight")?.f_kind()?);
     let gradients = [
-        call.asked[0].then(|| settings.layout.empty(x, &sizes(x)?, x.f_kind()?)).transpose()?,
+        call.asked[0].then(|| settings.layout.empty_like(x)).transpose()?,
         call.asked[1].then(like_weight).transpose()?,
         call.asked[2].then(like_weight).transpose()?,
     ];

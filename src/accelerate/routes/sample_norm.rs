@@ -176,13 +176,9 @@ impl<'a> Layer<'a> {
         on_device_of(&x, [sample_norm::run, cpu::run], |run| run(&pass))
     }
 
-    fn like(&self, tensor: &Tensor) -> Result<Tensor> {
-        empty(self.x, &sizes(tensor)?, tensor.f_kind()?)
-    }
-
     fn forward(&self, args: &Args) -> Result<Outputs> {
         let (eps, statistic) = (args.float("eps")?, || empty(self.x, &self.statistics.0, self.statistics.1));
-        let [output, mean, inverse] = [self.like(self.x)?, statistic()?, statistic()?];
+        let [output, mean, inverse] = [Layout::Contiguous.empty_like(self.x)?, statistic()?, statistic()?];
         self.run(eps, None, [&mean, &inverse], [Some(&output), None, None])?;
         Ok([output, mean, inverse].map(Some).into())
     }
@@ -192,7 +188,8 @@ impl<'a> Layer<'a> {
         for ((gradient, model), is_asked) in
             gradients.iter_mut().zip([Some(self.x), weight, bias]).zip(output_mask(args)?)
         {
-            *gradient = model.filter(|_| is_asked).map(|model| self.like(model)).transpose()?;
+            *gradient =
+                model.filter(|_| is_asked).map(|model| Layout::Contiguous.empty_like(model)).transpose()?;
         }
         let (grad, statistics) = (args.tensor("grad_out")?, [args.tensor("mean")?, args.tensor("rstd")?]);
         self.run(0.0, Some(grad), statistics, gradients.each_ref().map(Option::as_ref))?;

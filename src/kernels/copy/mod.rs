@@ -12,7 +12,6 @@ use super::elementwise::{self, check_rank, padded};
 use super::sizes::{Alignment, type_name};
 use super::target::Target;
 use crate::Result;
-use crate::dispatch::sizes;
 use crate::sys::abi::copy::{Axes, TransposeParams};
 use crate::tensor::broadcast::{LoopAxis, merged_axes};
 use crate::tensor::layout::Layout;
@@ -112,13 +111,9 @@ pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
     }
 }
 
-fn empty_in(layout: Layout, like: &Tensor) -> Result<Tensor> {
-    layout.empty(like, &sizes(like)?, like.f_kind()?)
-}
-
 /// A new tensor of the same shape in this layout, unless the tensor is dense in it.
 fn stand_in(layout: Layout, tensor: &Tensor) -> Result<Option<Tensor>> {
-    (!layout.holds(tensor)?).then(|| empty_in(layout, tensor)).transpose()
+    (!layout.holds(tensor)?).then(|| layout.empty_like(tensor)).transpose()
 }
 
 /// The tensor, copied unless it is dense in this layout.
@@ -132,7 +127,7 @@ pub fn aligned(layout: Layout, tensor: &Tensor) -> Result<Tensor> {
     if alignment_in(layout, tensor)? == Alignment::FULL {
         return arranged(layout, tensor);
     }
-    let dense = empty_in(layout, tensor)?;
+    let dense = layout.empty_like(tensor)?;
     copy(tensor, &dense).map(|()| dense)
 }
 

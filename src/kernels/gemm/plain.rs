@@ -80,7 +80,7 @@ impl PlainProblem {
         (machine.kind != Kind::Double, is_tiny || !machine.has_tensor_cores() && fills_no_card)
     }
 
-    /// `tile` is a task's rows and columns, and a block of `threads` takes `per_block` tasks.
+    /// `tile` is a task's rows and columns, and a block of the grid takes `per_block` tasks.
     fn tasks(
         &self,
         tile: [i64; 2],

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::cpu;
-use crate::dispatch::{Args, Backward, Dims, Operator, Saves, Value, empty};
+use crate::dispatch::{Args, Backward, Dims, Operator, Saves, Value};
 use crate::error::require;
 use crate::kernels::sample_norm::{self, Over, SamplePass};
 use crate::ops::Builtin;
@@ -192,8 +192,7 @@ impl<const GROUPS: bool> Operator for Gradients<GROUPS> {
             if index == 0 {
                 return call.layout.empty(x, &call.shape, call.kind);
             }
-            let parameter = args.tensor(["weight", "bias"][index - 1])?;
-            empty(x, &crate::dispatch::sizes(parameter)?, parameter.f_kind()?)
+            Layout::Contiguous.empty_like(args.tensor(["weight", "bias"][index - 1])?)
         })
     }
 
