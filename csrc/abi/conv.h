@@ -3,6 +3,7 @@
 // *unit* one chunk under one tap.
 #pragma once
 
+#include "abi/epilogue.h"
 #include "abi/index.h"
 #include "abi/launch.h"
 
@@ -104,7 +105,9 @@ struct DirectParams {
   // Phase a and tap t take the weight `first_tap + a - t * tap_pace`.
   int32_t phases[2], kernel[2], first_tap[2], tap_pace[2];
   int32_t n_tiles;  // of 8 filters, in a filter tile
-  int32_t relu, stores_vectors;
+  FoldedNorm norm;
+  Ending ending;
+  int32_t stores_vectors;
   int32_t has_filler;  // whether some packed weights only fill gaps
 };
 TCH_OPS_LAUNCHER(conv_direct, DirectParams);

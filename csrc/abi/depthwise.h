@@ -1,6 +1,7 @@
 // Depthwise convolution: the problem, and the tiling of each kernel.
 #pragma once
 
+#include "abi/epilogue.h"
 #include "abi/index.h"
 #include "abi/launch.h"
 
@@ -50,9 +51,13 @@ struct Conv {
   int32_t splits;  // how many blocks share the tasks of one channel, or group of channels
   Pass pass;
   int32_t is_paired;  // whether dgrad is launched directly before wgrad
+  Ending ending;
+  FoldedNorm norm;
 
   __host__ __device__ int taps() const { return z.kernel * y.kernel * x.kernel; }
   __host__ __device__ bool is_dgrad() const { return pass == Pass::Dgrad; }
+
+  __host__ __device__ bool is_ended() const { return !ending.is_empty() || norm.is_present(); }
 
   __device__ int filters() const { return channels * multiplier; }
 
@@ -76,6 +81,29 @@ struct Conv {
 // pitches, and every left edge.
 struct Stage {
   int32_t rows, columns, pitch, plane_pitch, vector;
+};
+
+// Which taps a result meets along one axis, and where. In wgrad the results are the output's pixels.
+struct Reach {
+  int32_t kernel;
+  int32_t scale, offset;  // result t has its tap 0 at (t * scale + offset) / divisor, if that is whole
+  Divisor divisor;
+  int32_t dilation_quotient, dilation_remainder;  // by the divisor
+  int32_t tap_step, source_step;                  // from one tap that it meets to the next
+  int32_t period, advance;  // results a period apart meet the same taps, and those so much further on
+
+  // The first tap that the result meets, or `kernel` if none. `source` may lie in the padding.
+  __device__ int first_tap(int result, int& source) const {
+    uint32_t place = result * scale + offset;
+    if (divisor.divisor == 1) return source = place, 0;
+    int tap = 0, rest = divisor.divmod(place);
+    for (; rest != 0 && tap + 1 < min(kernel, tap_step); ++tap) {
+      rest -= dilation_remainder, place -= dilation_quotient;
+      if (rest < 0) rest += divisor.divisor, --place;
+    }
+    source = place;
+    return rest == 0 ? tap : kernel;
+  }
 };
 
 // One axis of an unrolled kernel. The first five fields say which instantiation it is.
@@ -106,13 +134,20 @@ struct StencilNchwParams {
 };
 TCH_OPS_LAUNCHER(depthwise_stencil_nchw, StencilNchwParams);
 
-constexpr int kMaxStencilColumns = 20;
+// A kernel of one row goes in *chunks* of `kLineTaps`.
+constexpr int kMaxStencilColumns = 24, kLineTaps = 8;
 
+// A *pass* is one chunk of one slice of taps. Results a dilation apart are a *phase*, and share register
+// tiles.
 struct StencilNhwcTiling {
   StencilAxis y, x;
+  Reach z;
+  // The digits of a register tile, fastest first. What is left is the sample.
+  Divisor column_phases, columns, row_phases, rows, slices;
   int32_t vector, groups;  // a thread's channels, and how many blocks the channels take
+  int32_t chunks;
   uint32_t tiles, rounds;
-  int64_t offsets[kMaxStencilColumns];  // of each column, in bytes
+  int64_t offsets[kMaxStencilColumns];  // of each column of a phase, in bytes
 };
 
 struct StencilNhwcParams {
@@ -121,6 +156,20 @@ struct StencilNhwcParams {
   Grid grid;
 };
 TCH_OPS_LAUNCHER(depthwise_stencil_nhwc, StencilNhwcParams);
+
+constexpr int kVolumeThreads = 128, kVolumeColumns = 8;
+
+struct VolumeTiling {
+  Divisor columns, row_groups, runs;  // the digits of a thread. What is left is the sample
+  int32_t rows, run;                  // of a thread, the latter in slices
+};
+
+struct VolumeParams {
+  Conv conv;
+  VolumeTiling tiling;
+  Grid grid;
+};
+TCH_OPS_LAUNCHER(depthwise_volume, VolumeParams);
 
 constexpr int kToeplitzWarps = 4, kToeplitzWgradWarps = 8;
 // A block of wgrad has this many rows of taps, and multiplies 16 columns of the gradient with this many.
@@ -159,29 +208,6 @@ struct SlidingParams {
   Grid grid;
 };
 TCH_OPS_LAUNCHER(depthwise_sliding, SlidingParams);
-
-// Which taps a result meets along one axis, and where. In wgrad the results are the output's pixels.
-struct Reach {
-  int32_t kernel;
-  int32_t scale, offset;  // result t has its tap 0 at (t * scale + offset) / divisor, if that is whole
-  Divisor divisor;
-  int32_t dilation_quotient, dilation_remainder;  // by the divisor
-  int32_t tap_step, source_step;                  // from one tap that it meets to the next
-  int32_t period, advance;  // results a period apart meet the same taps, and those so much further on
-
-  // The first tap that the result meets, or `kernel` if none. `source` may lie in the padding.
-  __device__ int first_tap(int result, int& source) const {
-    uint32_t place = result * scale + offset;
-    if (divisor.divisor == 1) return source = place, 0;
-    int tap = 0, rest = divisor.divmod(place);
-    for (; rest != 0 && tap + 1 < min(kernel, tap_step); ++tap) {
-      rest -= dilation_remainder, place -= dilation_quotient;
-      if (rest < 0) rest += divisor.divisor, --place;
-    }
-    source = place;
-    return rest == 0 ? tap : kernel;
-  }
-};
 
 // A thread has `kGatherRows` rows of a vector of channels, or one pixel of `kGatherSpread` single channels.
 // In wgrad it has the rows, and up to `kGatherTaps` taps.

@@ -80,6 +80,7 @@ struct Matrix {
   TmaTensor tensor;
   int32_t rows;         // its M or N
   int32_t is_mn_major;  // whether a line runs along the rows, and not along K
+  int32_t stays;  // whether all of a block's tiles have the same part of it, whose K tile i stays in stage i
   // In tiled mode: whether the last two axes follow the taps, and whether they follow the batch.
   int32_t by_tap[2], by_batch[2];
   // In im2col mode, as (x, y): how many positions there are, the first tap's offset, and the taps' distance.
@@ -95,18 +96,26 @@ struct Matrix {
     return {in_line, tensor.lower[0] + x * tensor.steps[0], tensor.lower[1] + y * tensor.steps[1], int(line)};
   }
 
+  // Of an output in tiled mode.
+  template <class T>
+  __device__ T* at(int row, int column, int2 batch) const {
+    const uint64_t bytes =
+        row * tensor.strides[0] + batch.x * tensor.strides[1] + batch.y * tensor.strides[2];
+    return reinterpret_cast<T*>(static_cast<char*>(tensor.data) + bytes) + column;
+  }
+
   __device__ int2 offsets(int2 tap) const {
     return {first_tap[0] + tap.x * tap_steps[0], first_tap[1] + tap.y * tap_steps[1]};
   }
 };
 
-// Tiles that run at the same time form a band of this many along M, so that they meet their operands in L2.
-constexpr int kBand = 8;
-
+// Tiles that run at the same time form a `band` of so many along M, so that they meet their operands in L2.
 struct TileSchedule {
   Divisor per_gemm, per_band, splits;
-  int32_t tiles_m, count;
+  int32_t band, tiles_m, count, blocks;
 };
+
+constexpr int kPipelineBytes = 192 << 10;
 
 // A K tile is one line. Taps belong to K, except in a weight gradient, which has them in M or N. Either way,
 // each tap's channels are rounded up to whole lines.
@@ -115,10 +124,21 @@ struct WgmmaParams {
   Epilogue epilogue;
   TileSchedule schedule;
   Divisor lines_per_tap, taps_across, batch_across;
+  // Unless null, it gets pairs of f64 as [split][N]: the sums of the results and of their squares. The band
+  // is then 1, and a split is the blocks that have one tile of each column.
+  void* sums;
   int32_t taps_in_mn, k_tiles, tile_m, tile_n;
-  int32_t is_wide;  // whether the output has the accumulator's type
+  int32_t is_wide;    // whether the output has the accumulator's type
+  int32_t is_ragged;  // whether its rows are not aligned as TMA needs
 };
 TCH_OPS_LAUNCHER(gemm_wgmma, WgmmaParams);
+
+constexpr int kTf32x3TileM = 128, kTf32x3TileN = 64;
+
+struct Tf32x3Params {
+  WgmmaParams gemm;
+};
+TCH_OPS_LAUNCHER(gemm_tf32x3, Tf32x3Params);
 
 // The partial sums lie in rows that are rounded up to this many.
 constexpr int kPartialsAlignment = 4;

@@ -4,6 +4,7 @@
 #include "abi/activation.h"
 #include "abi/index.h"
 #include "abi/launch.h"
+#include "abi/per_channel.h"
 
 namespace tch_ops::norm {
 
@@ -39,12 +40,6 @@ struct Tiling {
   __device__ int64_t share(int width) const { return round_up(ceil_div(outer * inner / width, splits), 32); }
 };
 
-// One value per channel, of the data's type or, if wide, of its accumulator's. It may be null.
-struct PerChannel {
-  void* data;
-  int32_t is_wide;
-};
-
 struct Normalisation {
   PerChannel weight, bias, mean, var;
   double eps;
@@ -65,6 +60,10 @@ struct ForwardParams {
   RunningStatistics running;  // training moves them, unless they are null
   // Evaluation writes the mean, the variance and 1 / sqrt(variance + eps) here, unless they are null.
   PerChannel saved_mean, saved_var, saved_inverse;
+  // Unless null, the sums of the values and of their squares, as pairs of f64 in [split][channel]. Training
+  // then takes none of its own.
+  const void* given_sums;
+  int32_t given_splits, given_sharers;
   int32_t training;  // it writes the mean and the variance
 };
 TCH_OPS_LAUNCHER(batch_norm_forward, ForwardParams);

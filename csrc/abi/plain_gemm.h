@@ -39,4 +39,22 @@ struct SmallParams {
 };
 TCH_OPS_LAUNCHER(gemm_small, SmallParams);
 
+// It has the tiles and warps of the last, and one split. A tile spans under 2^31 bytes of each tensor.
+struct TinyParams {
+  PlainGemm gemm;
+};
+TCH_OPS_LAUNCHER(gemm_tiny, TinyParams);
+
+constexpr int kPadRun = 256, kPadWarps = 8;
+
+// The tasks count through the runs of a line, the lines and the two batch axes.
+struct PadParams {
+  const void* source;
+  void* target;
+  int64_t strides[4], length, pitch;  // the source's along those axes; and of a line in the target
+  Divisor runs, lines, batch_across;
+  uint32_t tasks;
+};
+TCH_OPS_LAUNCHER(gemm_pad, PadParams);
+
 }  // namespace tch_ops::gemm

@@ -1,6 +1,8 @@
 // Converts an operator's arguments while autocast is on.
 #include <ATen/autocast_mode.h>
 
+#include <set>
+
 #include "bridge/operators.h"
 
 namespace tch_ops {
@@ -23,7 +25,9 @@ std::optional<at::ScalarType> type_for(Cast cast, c10::DeviceType device,
 
 bool converts(Cast cast, const std::string& argument) {
   if (cast == Cast::ResidualLikeFirst) return argument == "residual";
-  return cast != Cast::AllButAffineToLow || (argument != "scale" && argument != "offset");
+  static const std::set<std::string> of_norms{"scale", "offset",       "mean",
+                                              "var",   "running_mean", "running_var"};
+  return cast != Cast::AllButAffineToLow || !of_norms.count(argument);
 }
 
 }  // namespace

@@ -47,8 +47,8 @@ int Instantiation::resident_blocks(const Target& target, int threads, size_t sha
   return target.card.sms * std::max(each, 1);
 }
 
-Error Instantiation::launch(const Target& target, bool is_cooperative, int64_t blocks, dim3 threads,
-                            size_t shared_bytes, void** arguments) {
+Error Instantiation::launch(const Target& target, bool is_cooperative, int cluster, int64_t blocks,
+                            dim3 threads, size_t shared_bytes, void** arguments) {
   if (blocks == 0) return nullptr;
   if (blocks > INT32_MAX) return strdup("the tensor is too large for one launch");
   if (shared_bytes > target.card.shared_bytes_per_block)
@@ -58,7 +58,9 @@ Error Instantiation::launch(const Target& target, bool is_cooperative, int64_t b
   int ptx_version;
   if (Error error = prepare(target, ptx_version)) return error;
 
-  cudaLaunchAttribute attribute{};
+  cudaLaunchAttribute attributes[2] = {}, &attribute = attributes[0];
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {unsigned(cluster), 1, 1};
   if (is_cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
@@ -70,7 +72,7 @@ Error Instantiation::launch(const Target& target, bool is_cooperative, int64_t b
   const bool has_attribute = is_cooperative || ptx_version >= 90;
   const cudaLaunchConfig_t config{dim3(blocks), threads,
                                   shared_bytes, static_cast<cudaStream_t>(target.stream),
-                                  &attribute,   has_attribute};
+                                  attributes,   cluster > 1 ? 2u : has_attribute};
   return describe(cudaLaunchKernelExC(&config, function, arguments));
 }
 

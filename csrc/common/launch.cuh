@@ -57,8 +57,8 @@ struct Instantiation {
   Error prepare(const Target& target, int& ptx_version);
   // How many blocks the card runs at once, for the grid of a persistent kernel. At least 1.
   int resident_blocks(const Target& target, int threads, size_t shared_bytes);
-  Error launch(const Target& target, bool is_cooperative, int64_t blocks, dim3 threads, size_t shared_bytes,
-               void** arguments);
+  Error launch(const Target& target, bool is_cooperative, int cluster, int64_t blocks, dim3 threads,
+               size_t shared_bytes, void** arguments);
 };
 
 template <auto Kernel>
@@ -73,13 +73,20 @@ inline Instantiation instantiation{reinterpret_cast<const void*>(Kernel), name_o
 // wait for each other.
 enum class Start { Early, Cooperative };
 
+// Only Hopper has clusters of more than one block.
+template <auto Kernel, Start start = Start::Early, class... Arguments>
+Error launch_clusters(const Target& target, int cluster, int64_t blocks, dim3 threads, size_t shared_bytes,
+                      const Arguments&... arguments) {
+  static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>, "the kernel takes other types");
+  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+  return instantiation<Kernel>.launch(target, start == Start::Cooperative, cluster, blocks, threads,
+                                      shared_bytes, pointers);
+}
+
 template <auto Kernel, Start start = Start::Early, class... Arguments>
 Error launch(const Target& target, int64_t blocks, dim3 threads, size_t shared_bytes,
              const Arguments&... arguments) {
-  static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>, "the kernel takes other types");
-  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  return instantiation<Kernel>.launch(target, start == Start::Cooperative, blocks, threads, shared_bytes,
-                                      pointers);
+  return launch_clusters<Kernel, start>(target, 1, blocks, threads, shared_bytes, arguments...);
 }
 
 template <auto Kernel, Start start = Start::Early, class... Arguments>

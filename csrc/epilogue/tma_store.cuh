@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/vector.cuh"
-#include "epilogue/epilogue.cuh"
+#include "epilogue/bias.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -48,6 +48,24 @@ __device__ __forceinline__ void store_lines(char* lines, const float* values, co
   fence_proxy_async();
   __syncwarp();
   if (leads) tma_store(shared_address(lines), &map, is_im2col, at);
+}
+
+// Without TMA, for rows that are `pitch` bytes apart. The staging makes each store's elements neighbours.
+template <class T>
+__device__ __forceinline__ void store_ragged_lines(char* lines, const float* values, T* corner, int64_t pitch,
+                                                   int rows, int columns) {
+  const int lane = threadIdx.x % 32;
+  write_lines<T>(lines, values);
+  __syncwarp();
+  corner += lane;
+#pragma unroll
+  for (int row = 0; row < kWarpRows; ++row, corner = bytes_after(corner, pitch)) {
+#pragma unroll
+    for (int first = 0; first < kLine<T>; first += 32) {
+      store_if(row < rows && first + lane < columns, corner + first,
+               load<1>(reinterpret_cast<const T*>(lines + swizzled(row, (first + lane) * sizeof(T)))));
+    }
+  }
 }
 
 }  // namespace tch_ops

@@ -23,6 +23,12 @@ __device__ Vector<uint32_t, 4> ldmatrix(uint32_t address) {
   return m;
 }
 
+// Transposes one of `ldmatrix`'s matrices.
+__device__ inline uint32_t movmatrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // The reverse of `ldmatrix<false>`, on Hopper.
 __device__ inline void stmatrix(uint32_t address, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

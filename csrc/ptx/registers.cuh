@@ -41,4 +41,15 @@ __device__ inline float max_nan(float a, float b) {
   return a;
 }
 
+// ex2.approx and rcp.approx, without the three more instructions that keep subnormal numbers.
+__device__ inline float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float quick_inverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 }  // namespace tch_ops

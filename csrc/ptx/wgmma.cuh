@@ -19,6 +19,11 @@ __device__ inline uint64_t box_descriptor(uint32_t address) {
   return address % (1 << 18) / 16 | kNextBox << 16 | kNextLines << 32 | kSwizzle128 << 62;
 }
 
+// Where a byte of a line lies in a box.
+__device__ inline int swizzled(uint32_t line, uint32_t byte) {
+  return line * kLineBytes + (byte ^ line % 8 * 16);
+}
+
 // What a descriptor grows by from one quarter of a box's K to the next.
 template <bool MnMajor>
 constexpr int kQuarter = (MnMajor ? kBoxBytes : kLineBytes) / 4 / 16;
@@ -45,9 +50,10 @@ __device__ void raise_register_limit() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// bar.sync among one warpgroup. Barrier 0 is that of __syncthreads.
-__device__ inline void warpgroup_sync(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+// bar.sync among one of a block's teams of so many warps. Barrier 0 is that of __syncthreads.
+template <int Warps>
+__device__ void warps_sync(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(32 * Warps) : "memory");
 }
 
 // Keeps nvcc from reading the accumulators before the wait.
@@ -63,9 +69,10 @@ __device__ void pin(float (&acc)[N]) {
 #define TCH_OPS_NAMES_128 TCH_OPS_NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TCH_OPS_NAMES_256 TCH_OPS_NAMES_128 \
+#define TCH_OPS_NAMES_192 TCH_OPS_NAMES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define TCH_OPS_NAMES_256 TCH_OPS_NAMES_192 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 // clang-format on
@@ -73,6 +80,7 @@ __device__ void pin(float (&acc)[N]) {
 #define TCH_OPS_ACC_32(i) TCH_OPS_ACC_8(i), TCH_OPS_ACC_8(i + 4), TCH_OPS_ACC_8(i + 8), TCH_OPS_ACC_8(i + 12)
 #define TCH_OPS_ACC_64(i) TCH_OPS_ACC_32(i), TCH_OPS_ACC_32(i + 16)
 #define TCH_OPS_ACC_128(i) TCH_OPS_ACC_64(i), TCH_OPS_ACC_64(i + 32)
+#define TCH_OPS_ACC_192(i) TCH_OPS_ACC_128(i), TCH_OPS_ACC_64(i + 64)
 #define TCH_OPS_ACC_256(i) TCH_OPS_ACC_128(i), TCH_OPS_ACC_128(i + 64)
 #define TCH_OPS_WGMMA(n, types, adds_name, rest)                                                             \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds_name ", 0; wgmma.mma_async.sync.aligned.m64n" #n types \
@@ -96,6 +104,8 @@ __device__ __forceinline__ void wgmma(float (&acc)[N], uint64_t a, uint64_t b, i
     TCH_OPS_WGMMA_OF_TYPE(64, "%32, %33", "%34", "%35, %36")
   } else if constexpr (N == 64) {
     TCH_OPS_WGMMA_OF_TYPE(128, "%64, %65", "%66", "%67, %68")
+  } else if constexpr (N == 96) {
+    TCH_OPS_WGMMA_OF_TYPE(192, "%96, %97", "%98", "%99, %100")
   } else {
     TCH_OPS_WGMMA_OF_TYPE(256, "%128, %129", "%130", "%131, %132")
   }
@@ -114,6 +124,15 @@ __device__ __forceinline__ void wgmma(float (&acc)[128], const Vector<uint32_t, 
   } else {
     TCH_OPS_WGMMA_FROM_REGISTERS("bf16");
   }
+}
+
+// And for TF32.
+__device__ inline void wgmma_tf32(float (&acc)[32], const Vector<uint32_t, 4>& a, uint64_t b, int adds) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 "
+      "{" TCH_OPS_NAMES_64 "}, {%32, %33, %34, %35}, %36, p, 1, 1; }"
+      : TCH_OPS_ACC_64(0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
 }
 
 }  // namespace tch_ops

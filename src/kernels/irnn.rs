@@ -80,13 +80,19 @@ impl IrnnProblem {
         let stages = tiles.min(most);
         // With more warps than this on an SM, their strips push each other out of L2. Found by a sweep on an H200.
         let resident_warps = match (self.is_backward, tiles <= 16) {
+            _ if vector == 1 => 6,
             (false, true) => 7,
             (false, false) => 6,
             (true, true) => 5,
             (true, false) => 8,
         };
+        // Single halves load without cp.async, and need more warps to hide that.
         let least_shared_bytes =
-            if stages > 1 && vector > 1 { ((228 << 10) / resident_warps - 1024) / 128 * 128 } else { 0 };
+            if stages > 1 && vector * bytes_of(self.kind) >= 4 && self.kind != Kind::Double {
+                ((228 << 10) / resident_warps - 1024) / 128 * 128
+            } else {
+                0
+            };
         Scan { stages: stages as i32, warps: if stages > 1 { 1 } else { WARPS as i32 }, least_shared_bytes }
     }
 }

@@ -41,6 +41,12 @@ impl Machine {
         self.element_bytes() == 2 || self.is_tf32
     }
 
+    /// Whether wgmma takes sums of `k` products. 3xTF32 has an error of its own, which is no more than that of
+    /// 128 additions in f32.
+    pub fn has_wgmma_for(&self, k: i64) -> bool {
+        self.has_wgmma && (self.has_tensor_cores() || self.kind == Kind::Float && k >= 128)
+    }
+
     pub fn advance(&self, data: *mut c_void, elements: i64) -> *mut c_void {
         data.wrapping_byte_offset((elements * self.element_bytes()) as isize)
     }

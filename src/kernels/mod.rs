@@ -8,6 +8,7 @@ pub mod conv;
 pub mod copy;
 pub mod depthwise;
 pub mod elementwise;
+mod epilogue;
 pub mod gemm;
 pub mod im2col;
 pub mod inspection;
@@ -21,6 +22,7 @@ pub mod shift;
 mod sizes;
 mod target;
 
+pub use epilogue::{FoldedNorm, Fusion};
 pub use machine::Machine;
 pub use sizes::{TUNED_SMS, type_name};
 pub use target::Target;

@@ -45,7 +45,7 @@ fn on_cpu<O: Operator>(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
 }
 
 /// An operator of this crate.
-trait Builtin: Operator {
+pub(crate) trait Builtin: Operator {
     fn definition() -> &'static Definition;
 
     /// Calls it through the dispatcher, with every argument of its schema.
@@ -85,6 +85,8 @@ operators! {
     batch_norm::BatchNormAct: autocast(Cast::ResidualLikeFirst),
     batch_norm::ActGradients,
     batch_norm::activated::ConvBatchNorm: composite().autocast(Cast::AllButAffineToLow),
+    batch_norm::after_conv::AfterConv: autocast(Cast::AllButAffineToLow),
+    batch_norm::folded::Folded: autocast(Cast::AllButAffineToLow),
     norms::Norm<false>: composite(),
     norms::Norm<true>: composite(),
     norms::WithStatistics<false>,
@@ -100,7 +102,7 @@ operators! {
     conv::ConvBackward,
     conv_nd::Conv: composite(),
     conv_nd::ConvTranspose: composite(),
-    conv_nd::depthwise::DepthwiseNd,
+    conv_nd::fused::FusedConv,
     conv_nd::depthwise::DepthwiseNdBackward,
     irnn::Irnn: autocast(Cast::AllLikeFirst),
     irnn::IrnnBackward,

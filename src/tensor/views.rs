@@ -12,11 +12,6 @@ pub fn unflatten(tensor: &Tensor, axis: i64, sizes: &[Dim]) -> Result<Tensor> {
     UNFLATTEN.as_ref().map_err(Clone::clone)?.call_for_tensor(&[tensor.into(), axis.into(), sizes.into()])
 }
 
-pub fn expand(tensor: &Tensor, shape: &[Dim]) -> Result<Tensor> {
-    static EXPAND: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::expand"));
-    EXPAND.as_ref().map_err(Clone::clone)?.call_for_tensor(&[tensor.into(), shape.into()])
-}
-
 /// With `count` more axes of size 1 at the end, so that it broadcasts along an earlier axis.
 pub fn followed_by_axes(tensor: &Tensor, count: usize) -> Result<Tensor> {
     Ok((0..count).try_fold(tensor.shallow_clone(), |tensor, _| tensor.f_unsqueeze(-1))?)

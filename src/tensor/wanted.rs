@@ -54,8 +54,16 @@ pub fn allocate<const N: usize>(
 
 /// Those outputs, each in its place.
 pub fn spread<const N: usize>(args: &Args, outputs: &[Tensor]) -> Result<[Option<Tensor>; N]> {
-    let mut outputs = outputs.iter().map(Tensor::shallow_clone);
-    Ok(read(args)?.map(|wanted| if wanted { outputs.next() } else { None }))
+    Ok(placed(read(args)?, outputs.iter().map(Tensor::shallow_clone)))
+}
+
+/// The gradients that these flags asked for, each in its place.
+pub fn placed<const N: usize>(
+    flags: [bool; N],
+    gradients: impl IntoIterator<Item = Tensor>,
+) -> [Option<Tensor>; N] {
+    let mut gradients = gradients.into_iter();
+    flags.map(|wanted| if wanted { gradients.next() } else { None })
 }
 
 pub fn zero<'a>(gradients: impl IntoIterator<Item = &'a mut Option<Tensor>>) -> Result<()> {

@@ -199,6 +199,22 @@ def test_what_batch_norm_saves_and_keeps(operator, training, device):
         torch.testing.assert_close(got, right)
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_cudnns_convolutions_with_a_relu(layout, groups, device):
+    x, z = (leaf(device, 2, 8, side, side, layout=layout).detach() for side in (9, 5))
+    weight, bias = torch.randn(8, 8 // groups, 3, 3, device=device), torch.randn(8, device=device)
+    window, cuda = ([2, 2], [1, 1], [1, 1], groups), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    calls = [(aten.cudnn_convolution_relu, [], 0), (aten.cudnn_convolution_add_relu, [z, 1], z)]
+    for (operator, addend, added), bias in itertools.product(calls, [bias, None]):
+        with mode("always"):
+            got = operator.default.redispatch(cuda, x, weight, *addend, bias, *window)
+            assert servers() == OURS
+        right = F.conv2d(x.double(), weight.double(), None if bias is None else bias.double(), *window) + added
+        torch.testing.assert_close(got, right.relu().float())
+        assert device == "cpu" or got.stride() == operator(x, weight, *addend, bias, *window).stride()
+
+
 SAMPLE_NORMS = {
     "layer": (lambda x, weight, bias: F.layer_norm(x, [8], weight, bias, 1e-3), [8]),
     "layer_of_two_axes": (lambda x, weight, bias: F.layer_norm(x, [5, 8], weight, bias), [5, 8]),

@@ -104,13 +104,15 @@ const F32: Kind = Kind::Float;
 
 /// Layers of real networks, with TF32 as libtorch starts.
 #[rstest]
-#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::H100, &["gemm wgmma 256x128 splits=1"])]
+#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::H100, &["gemm wgmma"])]
 #[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::A100, &["gemm gather mma splits=1"])]
-#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), F32, false, Gpu::H100, &["gemm gather ffma splits=1"])]
-#[case(cases::matmul(&[512, 197], &[197, 64]), BF16, false, Gpu::H100, &["gemm gather mma"])]
+#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), F32, false, Gpu::H100, &["gemm wgmma tf32x3 splits=1"])]
+#[case(cases::matmul(&[8192, 64], &[64, 8192]), F32, false, Gpu::H100, &["gemm gather ffma splits=1"])]
+#[case(cases::matmul(&[96, 197, 197], &[96, 197, 64]), BF16, false, Gpu::H100, &["gemm padded", "gemm wgmma"])]
+#[case(cases::matmul(&[8, 2048], &[2048, 2048]), BF16, false, Gpu::H100, &["gemm skinny"])]
 #[case(cases::matmul(&[10_000_000], &[10_000_000]), F32, false, Gpu::H100, &["gemm vector k-major vector=4"])]
 #[case(cases::matmul(&[4096], &[4096, 4096]), BF16, false, Gpu::H100, &["gemm vector n-major vector=8"])]
-#[case(cases::matmul(&[50_000, 9, 9], &[50_000, 9, 9]), BF16, false, Gpu::H100, &["gemm small slices=1 splits=1"])]
+#[case(cases::matmul(&[50_000, 9, 9], &[50_000, 9, 9]), BF16, false, Gpu::H100, &["gemm tiny"])]
 #[case(cases::matmul(&[384, 256], &[256, 256]), F32, false, Gpu::H100, &["gemm small slices=8 splits=1"])]
 #[case(cases::matmul(&[512, 512], &[512, 512]), Kind::Double, false, Gpu::H100, &["gemm naive"])]
 #[case(cases::conv2d_same(&[64, 3, 224, 224], 64, 7, 2, 1), F32, false, Gpu::H100, &["conv direct"])]
@@ -119,7 +121,9 @@ const F32: Kind = Kind::Float;
 #[case(cases::conv2d_same(&[64, 128, 28, 28], 128, 3, 1, 1), BF16, false, Gpu::A100, &["conv implicit-gemm nchw", "copy", "elementwise", "gemm gather mma"])]
 #[case(cases::conv2d_same(&[64, 256, 56, 56], 64, 1, 1, 1), F32, false, Gpu::H100, &["conv implicit-gemm nchw", "gemm wgmma"])]
 #[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 4x7 vector=4"])]
-#[case(cases::depthwise_same(&[1, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 2x4 vector=4"])]
+#[case(cases::depthwise_same(&[1, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 2x4 vector=2"])]
+#[case(cases::depthwise_same(&[64, 96, 28, 28], [11, 1], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 1x14"])]
+#[case(cases::conv(&[2, 64, 32, 32, 32], 64, cases::geometry(&[[3, 1, 1, 1]; 3], 64), ""), BF16, false, Gpu::H100, &["depthwise volume"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, false, Gpu::H100, &["depthwise toeplitz 32x32"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), F32, false, Gpu::H100, &["depthwise polyphase"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, true, Gpu::H100, &["depthwise through-nchw", "copy", "depthwise toeplitz", "copy"])]
@@ -170,7 +174,7 @@ fn the_report_names_the_problem_the_config_and_what_a_faster_one_lacks() {
         "depthwise forward: f32, nchw [8, 16, 20, 20]",
         "dilation 2x2",
         "chose `depthwise",
-        "needs a multiplier and dilations of 1",
+        "needs 1D or 2D, with no dilation",
     ] {
         assert!(text.contains(part), "{text}");
     }
@@ -227,7 +231,7 @@ fn a_real_call_is_explained_with_its_backward_pass() {
 fn the_portable_setting_rules_out_wgmma() {
     let _gpu = share_gpu();
     if in_own_process(&[("TCH_OPS_PORTABLE", "1")]) {
-        let case = cases::matmul(&[512, 512], &[512, 512]);
+        let case = cases::matmul(&[1024, 512], &[512, 1024]);
         let explanation =
             tch_ops::explain(|| Ok(case.check("portable", &case.tensors(BF16, CUDA, 0)))).unwrap().1;
         assert!(

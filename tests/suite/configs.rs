@@ -10,7 +10,7 @@ use tch_ops::cuda::Tf32;
 use tch_ops::inspect::{Explanation, Inspector};
 
 use crate::cases::table::all_rows;
-use crate::cases::{Case, Results, random_gradient, rows};
+use crate::cases::{Case, Exact, Results, random_gradient, rows};
 use crate::generic::{arranged, channels_last, reversed};
 use crate::support::{CUDA, KINDS, as_f64, assert_within, leaf, own_gpu, share_gpu, tolerance};
 
@@ -122,14 +122,36 @@ fn each_config_matches_the_reference(#[case] case: Case) {
         check_whole(&case, kind);
     }
     drop(shared);
-    if matches!(case.operator, "matmul" | "conv2d" | "shift_conv2d") {
+    if matches!(case.operator, "matmul" | "conv2d" | "conv" | "conv_transpose" | "shift_conv2d") {
         let (_gpu, _tf32) = (own_gpu(), Tf32::ON.enter().unwrap());
         check_whole(&case, Kind::Float);
         // Values that bf16 holds are exact in TF32, so the results must have the accuracy of f32. But tensor cores
         // truncate as they add, which shows in a long K that is forced into one split.
-        if case.inputs[0].shape.last() < Some(&10_000) {
+        if case.inputs[0].shape.last() < Some(&10_000) && case.exact != Exact::Never {
             check_rounded(&case, Kind::Float, |values| values.to_kind(Kind::BFloat16).to_kind(Kind::Float));
         }
+    }
+}
+
+/// Each block takes several rounds of tiles, in which an operand may stay in its stages. That is too large for the table.
+#[rstest]
+#[case::one_k_tile([70_000, 24, 136])]
+#[case::three_k_tiles([40_000, 136, 328])]
+#[case::few_rows([72, 72, 90_000])]
+#[case::long([9_000, 520, 1_032])]
+#[case::ragged([30_001, 136, 197])]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn each_config_is_exact_over_many_tiles(#[case] mnk: [i64; 3]) {
+    let ([m, k, n], _gpu) = (mnk, own_gpu());
+    let [a, b] = [[m, k], [n, k]].map(|shape| Tensor::randint_low(-1, 2, shape, (Kind::Double, CUDA)));
+    let expected = a.matmul(&b.tr());
+    for (kind, tf32) in [(Kind::Half, Tf32::OFF), (Kind::Float, Tf32::OFF), (Kind::Float, Tf32::ON)] {
+        let (a, b, _tf32) = (a.to_kind(kind), b.to_kind(kind).tr(), tf32.enter().unwrap());
+        with_each_config(
+            &Inspector::new(),
+            || tch_ops::f_matmul(&a, &b),
+            |_, got, explanation| assert_within(&explanation.to_string(), &got, &expected, 0.0),
+        );
     }
 }
 

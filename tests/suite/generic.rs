@@ -265,8 +265,9 @@ fn autocast_picks_the_type_and_keeps_f32_gradients(device: Device, #[case] case:
         drop(guard);
         let got = Results::of(outputs, &inputs, random_gradient);
         let kind = if case.autocast { low } else { Kind::Float };
-        let mut expected =
-            case.run(&inputs.iter().map(|input| leaf(&input.to_kind(kind))).collect::<Vec<_>>());
+        let is_affine = |input: &Tensor| case.operator == "conv_batch_norm" && input.dim() == 1;
+        let cast = |input: &Tensor| leaf(&input.to_kind(if is_affine(input) { Kind::Float } else { kind }));
+        let mut expected = case.run(&inputs.iter().map(cast).collect::<Vec<_>>());
         expected.gradients.iter_mut().for_each(|gradient| *gradient = gradient.to_kind(Kind::Float));
         got.assert_identical(&expected);
     }

@@ -12,7 +12,7 @@ use crate::support::{CUDA, as_f64, assert_close, assert_within, own_gpu, random,
 /// Just below 1 + 2^-10, which TF32 holds: rounding adds 2^-13 to each operand, and cutting off would take 7 times that.
 #[rstest]
 #[case::matmul(cases::matmul(&[136, 64], &[64, 72]))]
-#[case::matmul_odd(cases::matmul(&[135, 63], &[63, 71]))]
+#[case::matmul_odd(cases::matmul(&[1035, 63], &[63, 1071]))]
 #[case::conv(cases::conv2d(&[2, 64, 9, 9], 64, [3, 3], Default::default(), 1, ""))]
 #[case::conv_narrow(cases::conv2d(&[2, 8, 9, 9], 8, [3, 3], Default::default(), 1, ""))]
 #[case::shift_conv(cases::shift_conv2d(&[2, 16, 8, 8], 16, 0, [1, 1], None))]
@@ -61,4 +61,46 @@ fn infinities_and_nan_reach_only_their_outputs(#[case] case: Case, #[values(0, 2
     let marked = |tensor: &Tensor| tensor.detach().nan_to_num(20.0, 10.0, -10.0);
     assert_close("output", &marked(&got.outputs[0]), &marked(&expected.outputs[0]));
     assert_close("gradient", &marked(&got.gradients[0]), &marked(&expected.gradients[0]));
+}
+
+fn error(got: &Tensor, expected: &Tensor) -> f64 {
+    ((got.to_kind(Kind::Double) - expected).norm() / expected.norm()).double_value(&[])
+}
+
+/// With `spread`, the values' exponents cover that many powers of two on either side.
+#[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn an_f32_product_is_within_twice_the_error_of_cublas(
+    #[values(1, 16, 127, 128, 256, 1000, 4096, 100_000)] k: i64,
+    #[values((0.0, 0.0), (1.0, 0.0), (0.0, 30.0))] mean_and_spread: (f64, f64),
+) {
+    let ((mean, spread), side, _gpu) = (mean_and_spread, if k > 4096 { 256 } else { 1024 }, share_gpu());
+    let options = (Kind::Float, CUDA);
+    let draw = |shape: [i64; 2]| {
+        (Tensor::randn(shape, options) + mean) * ((Tensor::rand(shape, options) * 2.0 - 1.0) * spread).exp2()
+    };
+    let (a, b) = (draw([side, k]), draw([k, side]));
+    let expected = a.to_kind(Kind::Double).matmul(&b.to_kind(Kind::Double));
+    let [ours, theirs] = [tch_ops::matmul(&a, &b), a.matmul(&b)].map(|got| error(&got, &expected));
+    println!("K {k}, mean {mean}, spread {spread}: ours {ours:.1e}, cuBLAS {theirs:.1e}");
+    assert!(ours <= 2.0 * theirs);
+}
+
+/// An infinity has no low part, and the largest float must not be rounded up to one.
+#[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn an_f32_product_keeps_infinities_to_their_rows_and_columns() {
+    let _gpu = share_gpu();
+    let [a, b] = [0, 1].map(|seed| random(&[512, 512], seed, Kind::Float, CUDA).abs() / 8);
+    let nan_with_a_low_payload = Tensor::from(f32::from_bits(0x7f80_0001));
+    for (matrix, first) in [(&a, 0), (&b.tr(), 7)] {
+        let values = [f32::INFINITY, f32::NEG_INFINITY, f32::MAX].map(Tensor::from);
+        for (i, value) in (first..).zip(values.iter().chain([&nan_with_a_low_payload])) {
+            matrix.get(i).get(40 + 9 * i).copy_(value);
+        }
+    }
+    let (got, expected) = (tch_ops::matmul(&a, &b), as_f64(&a).matmul(&as_f64(&b)));
+    // Each value counts by itself, whatever the size of the others.
+    let marked = |tensor: &Tensor| as_f64(tensor).asinh().nan_to_num(3.0, 2.0, -2.0);
+    assert_within("product", &marked(&got), &marked(&expected.to_kind(Kind::Float)), 2e-8);
 }

@@ -9,6 +9,7 @@
 // Math:   Eight warps with mma.sync, each with 64 pixels and 8, 16 or 32 filters.
 // Shared: Two stages of the patch, up to 44 KB each, and tables of offsets.
 // Bound:  ldmatrix, since each fragment of pixels meets few filters; for a stem, the stores.
+#include "epilogue/ending.cuh"
 #include "kernels/conv/patch.cuh"
 
 namespace tch_ops::conv {
@@ -103,7 +104,8 @@ __device__ __noinline__ void redo_output(const DirectParams& p, int bundle, int 
       sum += value * widen(weights[c * p.channel_stride]);
     }
   }
-  *p.out.at<T>(pixel.n, filter.channel(p), y, x) = T(p.relu ? relu(sum) : sum);
+  call_store_ended<T, 1>(p.ending, p.out.at<T>(pixel.n, filter.channel(p), y, x),
+                         {affine_of<T>(p.norm, filter.channel(p))(sum)});
 }
 
 // What a pixel of the tile, or a filter, adds to an output's address and to its coordinates. Those are packed
@@ -133,6 +135,7 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
   __shared__ int unit_offsets[kMaxUnits + 2];
   __shared__ Destination pixels[kMaxPixels], filters[kWarps][4 * kOwn];
   __shared__ float biases[kWarps][4 * kOwn];
+  __shared__ Affine<float> affines[kWarps][4 * kOwn];
   const Division& d = p.division;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0),
             k_tiles = k_tiles_of(p);
@@ -170,7 +173,11 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
               p.patch.offset(p.tiling.within(first_pixel + i * 16 + lane % 16));
   }
   await_previous_kernel();
-  if (lane < 4 * kOwn) biases[warp][lane] = Filter(p, bundle, tile_of_filters * 4 * kOwn + lane).bias<T>(p);
+  if (lane < 4 * kOwn) {
+    const Filter filter(p, bundle, tile_of_filters * 4 * kOwn + lane);
+    biases[warp][lane] = filter.bias<T>(p);
+    affines[warp][lane] = affine_of<T>(p.norm, filter.y == kNoFilter ? 0 : filter.channel(p));
+  }
 
   const uint32_t* packed =
       static_cast<const uint32_t*>(p.packed) +
@@ -211,7 +218,12 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
 #pragma unroll
       for (int i = 0; i < 2 * kMTiles * kOwn; ++i) poison += all[i] * 0;
     }
-    if (p.relu) {
+    if (p.norm.is_present()) {
+#pragma unroll
+      for (int i = 0; i < kMTiles * NTiles * 4; ++i)
+        all[i] = affines[warp][lane % 4 * kOwn + i / 4 % NTiles * 2 + i % 2](all[i]);
+    }
+    if (p.ending.is_plain() && p.ending.activation == Activation::Relu) {
 #pragma unroll
       for (int i = 0; i < 2 * kMTiles * kOwn; ++i) all[i] = relu(all[i]);
     }
@@ -221,7 +233,7 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
     Destination own_pixels[2 * kMTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kMTiles; ++i) own_pixels[i] = pixels[first_pixel + i * 8 + lane / 4];
-    auto store_runs = [&](auto length) {
+    auto store_runs = [&](auto length, bool is_plain) {
 #pragma unroll
       for (int start = 0; start < kOwn; start += length) {
         const Destination filter = filters[warp][lane % 4 * kOwn + start];
@@ -232,11 +244,17 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
 #pragma unroll
           for (int j = start; j < start + length; ++j)
             values[j - start] = accumulators[i / 2][j / 2][i % 2 * 2 + j % 2];
-          if (own_pixels[i].is_within(limits, filter)) store(plane + own_pixels[i].offset, narrow<T>(values));
+          if (!own_pixels[i].is_within(limits, filter)) continue;
+          T* place = plane + own_pixels[i].offset;
+          is_plain ? store(place, narrow<T>(values)) : call_store_ended(p.ending, place, values);
         }
       }
     };
-    p.stores_vectors ? store_runs(Int<kOwn>()) : store_runs(Int<1>());
+    if (p.ending.is_plain()) {
+      p.stores_vectors ? store_runs(Int<kOwn>(), true) : store_runs(Int<1>(), true);
+    } else {
+      p.stores_vectors ? store_runs(Int<kOwn>(), false) : store_runs(Int<1>(), false);
+    }
     if (poison == 0) return;
 #pragma unroll 1
     for (int i = 0; i < 2 * kMTiles * kOwn; ++i) {

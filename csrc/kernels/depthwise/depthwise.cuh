@@ -3,6 +3,7 @@
 
 #include "abi/depthwise.h"
 #include "common/launch.cuh"
+#include "epilogue/ending.cuh"
 
 namespace tch_ops::depthwise {
 

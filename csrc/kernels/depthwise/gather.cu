@@ -136,18 +136,23 @@ __global__ __launch_bounds__(kThreads, N == 8 ? 2 : 3) void gather_kernel(const 
 
     T* target = static_cast<T*>(p.target.data);
     const uint32_t result = p.target.offset(own.sample, channel, own.z, own.y, own.x);
+    normalise<T, kRows * kChannels, kChannels>(
+        p.norm, [&](int k) -> float& { return accumulators[k / kChannels][k % kChannels]; },
+        [&](int i) { return min(channel_of(threadIdx.x, i), channels - 1); });
+    with_ending<T>(p.ending, [&](auto put) {
 #pragma unroll
-    for (int i = 0; i < kRows * kChannels / N; ++i) {
-      if constexpr (N > 1) {
-        const uint32_t below = uint32_t(i) * along_y.period;
-        store_if(own.y + below < p.target.height, target + (result + p.target.offset(0, 0, 0, below, 0)),
-                 narrow<T>(accumulators[i]));
-      } else {
-        store_if(channel + i * blockDim.x < channels,
-                 target + (result + p.target.offset(0, i * blockDim.x, 0, 0, 0)),
-                 Vector<T, 1>{T(accumulators[0][i])});
+      for (int i = 0; i < kRows * kChannels / N; ++i) {
+        if constexpr (N > 1) {
+          const uint32_t below = uint32_t(i) * along_y.period;
+          put(own.y + below < p.target.height, target + (result + p.target.offset(0, 0, 0, below, 0)),
+              accumulators[i]);
+        } else {
+          put(channel + i * blockDim.x < channels,
+              target + (result + p.target.offset(0, i * blockDim.x, 0, 0, 0)),
+              Vector<float, 1>{accumulators[0][i]});
+        }
       }
-    }
+    });
   }
 }
 

@@ -56,8 +56,9 @@ __global__ __launch_bounds__(kThreads) void general_kernel(const __grid_constant
   }
 #pragma unroll
   for (int k = 0; k < kSamples; ++k) {
-    if (k < samples)
-      *results.at<T>(sample + k, channel, own_y, own_x, own_z) = T(accumulators[k] + bias_of<T>(p, channel));
+    if (k >= samples) break;
+    call_store_ended<T, 1>(p.ending, results.at<T>(sample + k, channel, own_y, own_x, own_z),
+                           {affine_of<T>(p.norm, channel)(accumulators[k] + bias_of<T>(p, channel))});
   }
 }
 

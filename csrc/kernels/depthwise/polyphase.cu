@@ -245,7 +245,20 @@ __global__ __launch_bounds__(kThreads, 2) void polyphase_kernel(const __grid_con
         store_if(r < height && c < width, target + (corner + r * down + c * across), narrow<T>(values));
       }
     };
-    t.result_vector == 4 ? write(Int<4>()) : t.result_vector == 2 ? write(Int<2>()) : write(Int<1>());
+    if (!p.is_ended())
+      return t.result_vector == 4   ? write(Int<4>())
+             : t.result_vector == 2 ? write(Int<2>())
+                                    : write(Int<1>());
+    // In a loop, and with no call, which would cost the main loop its registers.
+    const auto affine = affine_of<T>(p.norm, first + own.plane);
+    float copies[kTile * kTile];
+    memcpy(copies, accumulators, sizeof(copies));
+#pragma unroll 1
+    for (int i = 0; i < kTile * kTile; ++i) {
+      const int r = i / kTile, c = i % kTile;
+      if (r < height && c < width)
+        store_ended<T, 1>(p.ending, target + (corner + r * down + c * across), {affine(copies[i])});
+    }
   });
 }
 

@@ -43,9 +43,9 @@ struct Stencil {
   }
 
   // Reads the window row by row with `read(row, values)`, and calls `meet(row, column, tap, value)` for each
-  // product.
+  // product of the first `taps` in a row.
   template <class Value, class Read, class Meet>
-  __device__ __forceinline__ static void run(Read&& read, Meet&& meet) {
+  __device__ __forceinline__ static void run(Read&& read, Meet&& meet, int taps = KW) {
 #pragma unroll
     for (int row = 0; row < Y::kSpan; ++row) {
       Value values[X::kSpan];
@@ -55,6 +55,7 @@ struct Stencil {
         if (Y::source(i / KH, i % KH) != row) continue;
 #pragma unroll
         for (int j = 0; j < KW * Columns; ++j) {
+          if (j % Columns == 0 && j > 0 && j / Columns >= taps) break;
           const int column = X::source(j % Columns, j / Columns);
           if (column >= 0) meet(i / KH, j % Columns, i % KH * KW + j / Columns, values[column]);
         }

@@ -128,13 +128,21 @@ __global__ __launch_bounds__(kThreads,
         S::template run<float>(read, [&](int r, int c, int tap, float value) {
           accumulators[r][c] += widen(weights[tap]) * value;
         });
-        for_vectors<T, S>(p.target, t.result_vector, sample, channel, y, x,
-                          [&](auto n, int r, int c, T* place) {
-                            Vector<float, n()> values;
+        if constexpr (S::kRows <= 4)
+          normalise<T, S::kRows * S::kColumns>(
+              p.norm, [&](int k) -> float& { return accumulators[k / S::kColumns][k % S::kColumns]; },
+              [&](int) { return channel; });
+        auto write = [&](bool is_ended) {
+          for_vectors<T, S>(
+              p.target, t.result_vector, sample, channel, y, x, [&](auto n, int r, int c, T* place) {
+                Vector<float, n()> values;
 #pragma unroll
-                            for (int i = 0; i < n(); ++i) values[i] = accumulators[r][c + i];
-                            store(place, narrow<T>(values));
-                          });
+                for (int i = 0; i < n(); ++i) values[i] = accumulators[r][c + i];
+                is_ended ? call_store_ended(p.ending, place, values) : store(place, narrow<T>(values));
+              });
+        };
+        // The tiles of seven rows are bound by their instructions, and take no ending.
+        S::kRows > 4 || p.ending.is_empty() ? write(false) : write(true);
       });
 }
 

@@ -83,23 +83,26 @@ __global__ __launch_bounds__(kWarps * 32, 5) void toeplitz_kernel(const __grid_c
     }
 
     bool is_spoilt = false;
+    const auto affine = affine_of<T>(p.norm, channel);
+    auto result = [&, shift = affine(bias)](float sum) { return sum * affine.scale + shift; };
     T* corner = settled(results.at<T>(task.rest, channel, y, x));
+    with_ending<T>(p.ending, [&](auto put) {
 #pragma unroll
-    for (int i = 0; i < kDown * kAcross * 2; ++i) {
-      const int row = i / (2 * kAcross) * 16 + i % 2 * 8 + lane / 4,
-                column = i / 2 % kAcross * 8 + lane % 4 * 2;
-      const float* pair = accumulators[i / (2 * kAcross)][i / 2 % kAcross] + i % 2 * 2;
-      is_spoilt |= isnan(pair[0] + pair[1]);
-      const auto values = narrow<T>(Vector<float, 2>{pair[0] + bias, pair[1] + bias});
-      if (!results.has(y + row, x + column)) continue;
-      T* place = corner + row * results.row + column * results.column;
-      if (t.result_vector > 1) {
-        store(place, values);
-      } else {
-        place[0] = values[0];
-        if (x + column + 1 < results.width) place[results.column] = values[1];
+      for (int i = 0; i < kDown * kAcross * 2; ++i) {
+        const int row = i / (2 * kAcross) * 16 + i % 2 * 8 + lane / 4,
+                  column = i / 2 % kAcross * 8 + lane % 4 * 2;
+        const float* pair = accumulators[i / (2 * kAcross)][i / 2 % kAcross] + i % 2 * 2;
+        is_spoilt |= isnan(pair[0] + pair[1]);
+        const bool is_present = results.has(y + row, x + column);
+        T* place = corner + row * results.row + column;
+        if (t.result_vector > 1) {
+          put(is_present, place, Vector<float, 2>{result(pair[0]), result(pair[1])});
+        } else {
+          put(is_present, place, Vector<float, 1>{result(pair[0])});
+          put(is_present && x + column + 1 < results.width, place + 1, Vector<float, 1>{result(pair[1])});
+        }
       }
-    }
+    });
     // The zeros outside the band start a pixel that is not finite into NaN for its whole row. Do such a tile
     // again.
     if (!__any_sync(kAllLanes, is_spoilt)) continue;
@@ -116,7 +119,7 @@ __global__ __launch_bounds__(kWarps * 32, 5) void toeplitz_kernel(const __grid_c
                  widen(tile[(row + ky) * t.window.pitch + origin + column + kx - left]);
         }
       }
-      corner[row * results.row + column * results.column] = T(sum);
+      call_store_ended<T, 1>(p.ending, corner + row * results.row + column, {affine(sum)});
     }
   }
 }
@@ -164,6 +167,30 @@ __global__ __launch_bounds__(kWgradWarps * 32,
             shared_address(grads + (row + lane / 16 * 8 + lane % 8) * t.grads.pitch + column + (lane & 8));
         uint32_t b =
             shared_address(tile + (row + warp + lane % 16) * t.window.pitch + column + lane / 16 * 8);
+        // `multiply(add)` calls `add` with each row of taps and each 16 columns that it wants.
+        auto for_planes = [&](auto multiply) {
+#pragma unroll 2
+          for (int plane = 0; plane < planes;
+               ++plane, a += t.grads.plane_pitch * sizeof(T), b += t.window.plane_pitch * sizeof(T)) {
+            const auto grad = ldmatrix<true>(a);
+            if (sums_bias) mma<T>(bias, grad, pair_of(T(1.f), T(1.f)), pair_of(T(1.f), T(1.f)));
+            multiply([&](int own, int pair) {
+              const auto pixels =
+                  ldmatrix<true>(b + (own * kWgradWarps * t.window.pitch + pair * 16) * sizeof(T));
+              mma<T>(accumulators[own][pair * 2], grad, pixels[0], pixels[1]);
+              mma<T>(accumulators[own][pair * 2 + 1], grad, pixels[2], pixels[3]);
+            });
+          }
+        };
+        // A small kernel needs few of the products, and asking for each would take longer than making them.
+        if (kh <= 2 * kWgradWarps && t.slack + kw <= 17 && t.slack + kw > 1 && warp < kh) {
+          if (warp + kWgradWarps < kh) {
+            for_planes([&](auto add) { add(0, 0), add(0, 1), add(1, 0), add(1, 1); });
+          } else {
+            for_planes([&](auto add) { add(0, 0), add(0, 1); });
+          }
+          continue;
+        }
         // Products that lie wholly in the padding, or beside the taps, are skipped.
         uint32_t needed = 0;
 #pragma unroll
@@ -174,20 +201,13 @@ __global__ __launch_bounds__(kWgradWarps * 32,
                      unsigned(left + column + start + 15) < unsigned(p.source.width + 15))
                     << i;
         }
-#pragma unroll 1
-        for (int plane = 0; plane < planes;
-             ++plane, a += t.grads.plane_pitch * sizeof(T), b += t.window.plane_pitch * sizeof(T)) {
-          const auto grad = ldmatrix<true>(a);
-          if (sums_bias) mma<T>(bias, grad, pair_of(T(1.f), T(1.f)), pair_of(T(1.f), T(1.f)));
+        if (!needed && !sums_bias) continue;
+        for_planes([&](auto add) {
 #pragma unroll
           for (int i = 0; i < kOwn * kPairs; ++i) {
-            if (!(needed >> i & 1)) continue;
-            const auto pixels =
-                ldmatrix<true>(b + (i / kPairs * kWgradWarps * t.window.pitch + i % kPairs * 16) * sizeof(T));
-            mma<T>(accumulators[i / kPairs][i % kPairs * 2], grad, pixels[0], pixels[1]);
-            mma<T>(accumulators[i / kPairs][i % kPairs * 2 + 1], grad, pixels[2], pixels[3]);
+            if (needed >> i & 1) add(i / kPairs, i % kPairs);
           }
-        }
+        });
       }
     }
     __syncthreads();

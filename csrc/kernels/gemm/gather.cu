@@ -52,13 +52,23 @@ __device__ void store_tile(const Core& core, const Output& out, Shared& shared, 
   if (along >= along_count) return;
   const int64_t offset =
       out.batch_offset(out.batch, batch) + split * out.split_stride + shared.rows[by_columns][along].offset;
-#pragma unroll 4
-  for (int across = threadIdx.x / lanes; across < (by_columns ? counts[0] : counts[1]);
-       across += Core::kThreads / lanes) {
-    const int row = by_columns ? across : along, column = by_columns ? along : across;
-    store_result<T>(out, offset + shared.rows[!by_columns][across].offset,
-                    shared.accumulators[row][column ^ Core::kSwapsPairs], batch, first[0] + row,
-                    first[1] + column);
+  auto for_results = [&](auto unrolled, auto put) {
+#pragma unroll(decltype(unrolled)::value)
+    for (int across = threadIdx.x / lanes; across < (by_columns ? counts[0] : counts[1]);
+         across += Core::kThreads / lanes) {
+      const int row = by_columns ? across : along, column = by_columns ? along : across;
+      put(offset + shared.rows[!by_columns][across].offset,
+          shared.accumulators[row][column ^ Core::kSwapsPairs], first[0] + row, first[1] + column);
+    }
+  };
+  if (out.epilogue.is_plain()) {
+    for_results(Int<4>(), [&](int64_t at, float sum, int64_t m, int64_t n) {
+      store_plain_result<T>(out, at, sum, batch, m, n);
+    });
+  } else {
+    for_results(Int<1>(), [&](int64_t at, float sum, int64_t m, int64_t n) {
+      store_ended_result<T>(out, at, sum, batch, m, n);
+    });
   }
 }
 

@@ -4,7 +4,7 @@
 #include "abi/gemm.h"
 #include "common/launch.cuh"
 #include "common/shift.cuh"
-#include "epilogue/epilogue.cuh"
+#include "epilogue/bias.cuh"
 
 namespace tch_ops::gemm {
 
@@ -67,17 +67,40 @@ __device__ inline void spare_border(const Operand& operand, Place& mn, Place& k)
   }
 }
 
-// Stores an accumulator after its epilogue.
+// Stores an accumulator after a plain epilogue.
 template <class T>
-__device__ void store_result(const Output& out, int64_t offset, Acc<T> value, int64_t batch, int64_t m,
-                             int64_t n) {
-  value = apply_epilogue<T>(out.epilogue, value, batch, m, n);
+__device__ void store_plain_result(const Output& out, int64_t offset, Acc<T> value, int64_t batch, int64_t m,
+                                   int64_t n) {
+  const Epilogue& epilogue = out.epilogue;
+  value += bias_of<T>(epilogue, batch, m, n);
+  if (epilogue.ending.activation == Activation::Relu) value = relu(value);
   void* place = static_cast<char*>(out.data) + offset;
   if (out.is_wide) {
     *static_cast<Acc<T>*>(place) = value;
   } else {
     *static_cast<T*>(place) = T(value);
   }
+}
+
+// After any other.
+template <class T>
+__device__ __forceinline__ void store_ended_result(const Output& out, int64_t offset, Acc<T> value,
+                                                   int64_t batch, int64_t m, int64_t n) {
+  store_ended<T, 1>(out.epilogue.ending, bytes_after(static_cast<T*>(out.data), offset),
+                    {affine_of<T>(out.epilogue, batch, m, n)(value)});
+}
+
+template <class T>
+__device__ __noinline__ void call_store_ended_result(const Output& out, int64_t offset, Acc<T> value,
+                                                     int64_t batch, int64_t m, int64_t n) {
+  store_ended_result<T>(out, offset, value, batch, m, n);
+}
+
+template <class T>
+__device__ void store_result(const Output& out, int64_t offset, Acc<T> value, int64_t batch, int64_t m,
+                             int64_t n) {
+  out.epilogue.is_plain() ? store_plain_result<T>(out, offset, value, batch, m, n)
+                          : call_store_ended_result<T>(out, offset, value, batch, m, n);
 }
 
 }  // namespace tch_ops::gemm

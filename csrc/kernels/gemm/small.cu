@@ -1,4 +1,4 @@
-// The GEMM of batches of tiny matrices, and of f32 ones that would leave most SMs without a large tile.
+// The GEMM of small matrices that do not suit the tensor cores, or would leave most SMs without a large tile.
 //
 // Tile:   32 x 32 for each 1 to 8 warps, which take its K round robin, 32 at a time.
 // Loads:  A warp its own operands, element by element, so no stride or address need be aligned. Its lanes

@@ -14,6 +14,12 @@ namespace {
 
 constexpr int kStages = kForwardStages;
 
+// Unaligned rows share their sectors with other tiles, so they must wait in L2 for the rest.
+template <int N, class T, int Count>
+__device__ void store_result(T* place, const Vector<T, Count>& values) {
+  N > 1 ? store_streaming(place, values) : store(place, values);
+}
+
 template <class T, int N, bool Vertical, bool Reverse>
 __device__ __forceinline__ void scan_strip(const Shape& s, int strip, const T* x, T* output, Acc<T> weight,
                                            Acc<T> bias, T* tiles) {
@@ -43,7 +49,7 @@ __device__ __forceinline__ void scan_strip(const Shape& s, int strip, const T* x
         carried[Vertical ? i : 0] = weight * values[i] + bias;
       }
       if constexpr (Vertical) {
-        store_streaming(output + tile.start + column + int64_t(row) * s.width, narrow<T>(values));
+        store_result<N>(output + tile.start + column + int64_t(row) * s.width, narrow<T>(values));
       } else {
         store(place, narrow<T>(values));
       }
@@ -51,7 +57,7 @@ __device__ __forceinline__ void scan_strip(const Shape& s, int strip, const T* x
     __syncwarp();
     if constexpr (!Vertical) {
       tile.for_vectors(
-          [&](int, int inside, int64_t place) { store_streaming(output + place, load<N>(stage + inside)); });
+          [&](int, int inside, int64_t place) { store_result<N>(output + place, load<N>(stage + inside)); });
     }
   }
 }

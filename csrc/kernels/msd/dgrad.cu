@@ -3,6 +3,7 @@
 //
 // Tile:   32 x 32 pixels of 1, 2 or 8 channels.
 // Loads:  All threads stage one slot's errors, with the halo of its dilation, and its weights, by cp.async.
+//         Beyond the widest halo, each thread loads its own errors from global memory.
 // Math:   FFMA. A thread has eight pixels of one column.
 // Shared: Three stages.
 // Bound:  FFMA with eight channels, and memory with fewer.
@@ -22,9 +23,10 @@ __host__ __device__ int stage_bytes(int halo) {
   return kWeightBytes + (kTile + 2 * halo) * kPitch * sizeof(T);
 }
 
-// Adds one slot. `tile` points at the thread's first row, at column 0 of the image.
-template <bool NearEdge, int Channels, class T>
-__device__ __forceinline__ void add_slot(float (&accumulators)[Channels][kRows], const T* tile,
+// Adds one slot. `errors(r, below, column)` reads so far below the thread's r-th pixel, in a column of the
+// image.
+template <bool NearEdge, int Channels, class Errors>
+__device__ __forceinline__ void add_slot(float (&accumulators)[Channels][kRows], Errors&& errors,
                                          const float* taps, int x, int y, int d, const Volume& v) {
 #pragma unroll
   for (int side = 0; side < 3; ++side) {
@@ -33,11 +35,10 @@ __device__ __forceinline__ void add_slot(float (&accumulators)[Channels][kRows],
     Vector<float, Channels> w[3];
 #pragma unroll
     for (int ky = 0; ky < 3; ++ky) w[ky] = load<Channels>(taps + (ky * 3 + kx) * Channels);
-    const T *centre = tile + mirrored, *above = centre - d * kPitch, *below = centre + d * kPitch;
+
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      float first = widen(below[r * kPitch]), middle = widen(centre[r * kPitch]),
-            last = widen(above[r * kPitch]);
+      float first = errors(r, d, mirrored), middle = errors(r, 0, mirrored), last = errors(r, -d, mirrored);
       if constexpr (NearEdge) fold_mirrored(first, last, y + r + d >= v.height, y + r < d);
 #pragma unroll
       for (int c = 0; c < Channels; ++c) {
@@ -48,7 +49,7 @@ __device__ __forceinline__ void add_slot(float (&accumulators)[Channels][kRows],
   }
 }
 
-template <class T, int Channels, int ZTaps, bool Aligned>
+template <class T, int Channels, int ZTaps, bool Aligned, bool Far = false>
 __global__ __launch_bounds__(kThreads,
                              Channels == 1 ? 5 : 3) void dgrad_kernel(const __grid_constant__ DgradParams p) {
   static_assert(9 * Channels * 4 <= kWeightBytes && 9 * Channels <= kThreads);
@@ -58,7 +59,7 @@ __global__ __launch_bounds__(kThreads,
   const int first_channel = block.next(ceil_div(p.channels, Channels)) * Channels;
   const int left = block.next(ceil_div(v.width, kTile)) * kTile,
             top = block.next(ceil_div(v.height, kTile)) * kTile;
-  const int z = block.next(v.depth), halo = p.max_dilation, bytes = stage_bytes<T>(halo);
+  const int z = block.next(v.depth), halo = min(p.max_dilation, kMaxHalo), bytes = stage_bytes<T>(halo);
   const int x = min(left + int(threadIdx.x % 32), v.width - 1), row = threadIdx.x / 32 * kRows, y = top + row;
   const int64_t sample = block.rest, slice_start = z * v.slice_size();
 
@@ -82,14 +83,18 @@ __global__ __launch_bounds__(kThreads,
   // A step is one slice of one slot.
   const int steps = p.slots * ZTaps;
   auto dilation_of = [&](unsigned step) { return step < steps ? p.table[step / ZTaps].dilation : 0; };
+  auto errors_of = [&](unsigned step, int d) {
+    const int slice = z + (int(step % ZTaps) - ZTaps / 2) * d;
+    return settled(errors + step / ZTaps * p.errors.channel_stride +
+                   (ZTaps == 1 ? 0 : mirror(slice, v.depth) * v.slice_size()));
+  };
   auto fetch = [&](unsigned step, int d) {
     if (step < steps) {
       char* stage = dynamic_shared + step % kStages * bytes;
       const unsigned slot = step / ZTaps;
       const int side = step % ZTaps, slice = z + (side - ZTaps / 2) * d;
-      const T* source = settled(errors + slot * p.errors.channel_stride +
-                                (ZTaps == 1 ? 0 : mirror(slice, v.depth) * v.slice_size()));
-      if (column_reach <= d) {
+      const T* source = errors_of(step, d);
+      if (column_reach <= d && d <= kMaxHalo) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const int r = pass * kRowsPerPass - kMaxHalo;
@@ -148,10 +153,20 @@ __global__ __launch_bounds__(kThreads,
     const char* stage = dynamic_shared + unsigned(step) % kStages * bytes;
     const T* tile =
         reinterpret_cast<const T*>(stage + kWeightBytes) + (halo + row) * kPitch + kMaxHalo - left;
-    if (y >= d && y + kRows + d <= v.height) {
-      add_slot<false>(accumulators, tile, reinterpret_cast<const float*>(stage), x, y, d, v);
+    const float* taps = reinterpret_cast<const float*>(stage);
+    auto staged = [&](int r, int below, int column) {
+      return widen((tile + column + below * kPitch)[r * kPitch]);
+    };
+    if (Far && d > kMaxHalo) {
+      const T* plane = errors_of(step, d);
+      auto distant = [&](int r, int below, int column) {
+        return widen(plane[uint32_t(mirror(y + r + below, v.height) * v.width + column)]);
+      };
+      add_slot<true>(accumulators, distant, taps, x, y, d, v);
+    } else if (!Far && y >= d && y + kRows + d <= v.height) {
+      add_slot<false>(accumulators, staged, taps, x, y, d, v);
     } else if (y < v.height) {
-      add_slot<true>(accumulators, tile, reinterpret_cast<const float*>(stage), x, y, d, v);
+      add_slot<true>(accumulators, staged, taps, x, y, d, v);
     }
     dilations[0] = dilations[1], dilations[1] = dilations[2], dilations[2] = later;
   }
@@ -179,7 +194,7 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-// For f64, huge slices, and dilations beyond a tile's halo.
+// For f64, huge slices, and in 3D dilations beyond a tile's halo.
 template <class T>
 __global__ void plain_dgrad_kernel(const __grid_constant__ DgradParams p) {
   await_previous_kernel();
@@ -223,7 +238,14 @@ Error launch_tiles(const DgradParams& p, const Target& target) {
   const Volume& v = p.volume;
   int64_t blocks = v.batch * v.depth * ceil_div(v.height, kTile) * ceil_div(v.width, kTile) *
                    ceil_div(p.channels, Channels);
-  size_t shared = std::min(kStages, p.slots * v.z_taps) * stage_bytes<T>(p.max_dilation);
+  size_t shared = std::min(kStages, p.slots * v.z_taps) * stage_bytes<T>(std::min(p.max_dilation, kMaxHalo));
+  if (p.max_dilation > kMaxHalo) {
+    if constexpr (Channels != 2) {
+      if (v.z_taps == 1 && p.loads == Loads::Scalar)
+        return launch<dgrad_kernel<T, Channels, 1, false, true>>(target, blocks, kThreads, shared, p);
+    }
+    return no_instantiation();
+  }
   return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
     return v.z_taps == 1
                ? launch<dgrad_kernel<T, Channels, 1, aligned()>>(target, blocks, kThreads, shared, p)

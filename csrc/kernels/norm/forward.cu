@@ -106,10 +106,40 @@ struct Forward {
   }
 };
 
+// The statistics from a convolution's sums, for common/partial_sums.cuh.
+template <class T>
+struct GivenSums {
+  using Params = Forward<T, false>;
+  const Params& pass;
+  int64_t channel;
+  int count;
+
+  __device__ GivenSums(const Params& pass, int64_t channel)
+      : pass(pass), channel(channel), count(channel < pass.p.tiling.channels ? pass.p.given_splits : 0) {}
+
+  __device__ Vector<double, 2> load(int split) const {
+    return static_cast<const Vector<double, 2>*>(pass.p.given_sums)[split * pass.p.tiling.channels + channel];
+  }
+
+  __device__ void store(const Vector<double, 2>& total) const {
+    auto given = pass.given(channel);
+    given.origin = 0;
+    pass.finish(channel, given, {total[0], total[1]}, true);
+  }
+};
+
 template <class T>
 Error launch_forward(const ForwardParams& p, const Target& target) {
+  if (p.given_sums) {
+    if constexpr (is_double<T>) {
+      return no_instantiation();
+    } else if (Error error =
+                   launch_partial_sums<GivenSums<T>>({p}, p.tiling.channels, p.given_sharers, target)) {
+      return error;
+    }
+  }
   return with_flag(p.norm.activation > Activation::Relu6, [&](auto is_general) {
-    return launch_pass<T>(Forward<T, is_general()>{p}, p.training, true, target);
+    return launch_pass<T>(Forward<T, is_general()>{p}, p.training && !p.given_sums, true, target);
   });
 }
 

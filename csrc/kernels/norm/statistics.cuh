@@ -1,23 +1,11 @@
-// What all norms share: values per channel, and the sums behind a mean and a variance.
+// What all norms share: the sums behind a mean and a variance.
 #pragma once
 
+#include "common/per_channel.cuh"
 #include "common/reduce.cuh"
 #include "kernels/norm/walk.cuh"
 
 namespace tch_ops::norm {
-
-template <class T>
-__device__ Acc<T> get(const PerChannel& values, int64_t channel, Acc<T> fallback = 0) {
-  if (!values.data) return fallback;
-  return values.is_wide ? static_cast<const Acc<T>*>(values.data)[channel]
-                        : widen(static_cast<const T*>(values.data)[channel]);
-}
-
-template <class T>
-__device__ void set(const PerChannel& values, int64_t channel, Acc<T> value) {
-  if (values.data && values.is_wide) static_cast<Acc<T>*>(values.data)[channel] = value;
-  if (values.data && !values.is_wide) static_cast<T*>(values.data)[channel] = T(value);
-}
 
 // y = (x - mean) * scale + bias. The backward pass repeats it bit for bit, to find where a ReLU passed.
 template <class A>

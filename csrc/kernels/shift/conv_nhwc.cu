@@ -135,7 +135,7 @@ __device__ uint32_t far_element(const NhwcParams& p, int channel, int sample, in
         far_element(p, corner.x + channel, corner.w, corner.z + y, corner.y + x);
   }
   fence_proxy_async();
-  warpgroup_sync(group);
+  warps_sync<4>(group);
 }
 
 template <class T, bool IsWgrad>
@@ -179,7 +179,7 @@ __device__ void consume(const NhwcParams& p, const Maps& maps, Shared& shared, c
       if (at.x >= p.filters) break;
       float values[kLine<Out> / 2];
       memcpy(values, accumulators + column / 2, sizeof(values));
-      if (!IsWgrad) apply_epilogue<T, kLine<Out> / 2>(p.epilogue, values, 0, at.x, 1, p.filters);
+      if (!IsWgrad) add_bias<T, kLine<Out> / 2>(p.epilogue, values, 0, at.x, 1, p.filters);
       store_lines<Out>(shared.stores[warp][buffer ^= 1], values, maps.out, false, at);
     }
   }

@@ -149,6 +149,7 @@ fn forward(args: &Args, backend: Backend) -> Result<Outputs> {
         residual: None,
         output: &output,
         training,
+        sums: None,
         running: running.filter(|_| training),
         saved: if saves && !training { [own[0], None, own[1]] } else { [None; 3] },
     };

@@ -2,11 +2,11 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Pass, Route, alignment, crossed, family_of, kind_name, needs, on_device_of};
+use super::{Pass, Route, alignment, crossed, family_of, is_one, kind_name, needs, on_device_of};
 use crate::Result;
 use crate::accelerate::rule::Problem;
 use crate::cuda::Tf32;
-use crate::dispatch::{Args, Outputs, Value, empty};
+use crate::dispatch::{Args, Outputs, empty};
 use crate::kernels::{Machine, gemm};
 use crate::ops::matmul;
 use crate::sys::abi::launch::Card;
@@ -74,9 +74,7 @@ fn problem(args: &Args, rank: usize, card: &Card) -> Result<Problem> {
     if let Some(bias) = bias {
         check::has_kind_and_shape("bias", bias, kind, &[n.into()])?;
         needs(bias.is_contiguous(), "the bias is strided")?;
-        // A float is no part of a call's signature, so the decision must not depend on its value.
-        let is_one = |name| matches!(args.value(name), Ok(Value::Int(factor)) if factor.get() == Ok(1));
-        needs(is_one("alpha") && is_one("beta"), "it has a factor")?;
+        needs(is_one(args, "alpha") && is_one(args, "beta"), "it has a factor")?;
     }
 
     let is_tf32 = kind == Kind::Float && Tf32::switches()?.matmul;

@@ -8,16 +8,18 @@ pub mod sample_norm;
 use tch::Tensor;
 
 use super::rule::Problem;
-use crate::dispatch::{Args, Intercepted, Outputs};
+use crate::dispatch::{Args, Intercepted, Outputs, Value};
 use crate::kernels::{inspection, type_name};
 use crate::sys::abi::launch::Card;
 use crate::tensor::check;
 use crate::tensor::layout::Layout;
 use crate::{Error, Result};
 
-pub static ALL: [Route; 13] = [
+pub static ALL: [Route; 15] = [
     conv::FORWARD,
     conv::BACKWARD,
+    conv::RELU,
+    conv::ADD_RELU,
     batch_norm::NATIVE_FORWARD,
     batch_norm::NATIVE_BACKWARD,
     batch_norm::CUDNN_FORWARD,
@@ -70,6 +72,11 @@ impl Pass {
 
 fn needs(condition: bool, otherwise: &str) -> Result<()> {
     if condition { Ok(()) } else { Err(Error::new(otherwise)) }
+}
+
+/// A float is no part of a call's signature, so no decision may depend on its value, and only the integer counts.
+fn is_one(args: &Args, name: &str) -> bool {
+    matches!(args.value(name), Ok(Value::Int(factor)) if factor.get() == Ok(1))
 }
 
 fn output_mask(args: &Args) -> Result<[bool; 3]> {

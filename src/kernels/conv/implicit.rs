@@ -1,10 +1,13 @@
 //! A convolution and its gradients as implicit GEMMs, whose operands walk through the images.
 //! The images are dense in the problem's layout, and have its sizes.
 
+use std::cell::Cell;
+
 use tch::Tensor;
 
 use super::{Conv, ConvProblem};
 use crate::Result;
+use crate::kernels::Fusion;
 use crate::kernels::copy::arranged;
 use crate::kernels::gemm::{Digit, GemmData, GemmProblem, Image, Index, Operand, Output};
 use crate::kernels::sizes::ceil_div;
@@ -116,6 +119,16 @@ fn gemm(conv: &ConvProblem, a: Operand, b: Operand, out: Output) -> GemmProblem 
     problem
 }
 
+/// Each group has its own part of the bias and the norm.
+fn biased(mut problem: GemmProblem, fusion: Fusion) -> GemmProblem {
+    problem.bias_strides[2] = if problem.batch[0] > 1 && (fusion.bias.is_some() || fusion.norm.is_some()) {
+        problem.out.n.count() as i32
+    } else {
+        0
+    };
+    problem
+}
+
 fn data<'a>(launches: &'a Conv, tensors: [&'a Tensor; 3]) -> GemmData<'a> {
     let distances = address(launches.shifts.map(|shifts| shifts.distances)).cast();
     GemmData { distances, ..GemmData::new(tensors, &launches.target) }
@@ -125,8 +138,8 @@ pub fn forward(
     launches: &Conv,
     conv: &ConvProblem,
     [x, weight, y]: [&Tensor; 3],
-    bias: Option<&Tensor>,
-    relu: bool,
+    fusion: Fusion,
+    sums: Option<&Cell<Option<Tensor>>>,
 ) -> Result<()> {
     let (weight, sizes) = (packed(weight)?, conv.output_sizes());
     let (strides, (k, mn, batch)) = (conv.layout.strides(sizes), weight_indices(conv, &weight));
@@ -136,39 +149,59 @@ pub fn forward(
         batch: [conv.filters * strides[1], 0],
     };
     let a = windows(conv, conv.input_sizes(), conv.axes.map(Walk::forward));
-    let mut problem = gemm(conv, a, Operand { mn, k, batch, image: None }, out);
-    problem.bias_strides[2] = if conv.groups > 1 && bias.is_some() { conv.filters as i32 } else { 0 };
+    let mut problem = biased(gemm(conv, a, Operand { mn, k, batch, image: None }, out), fusion);
+    problem.wants_sums = sums.is_some();
+
     // SAFETY: the indices follow the tensors' sizes and strides.
-    unsafe { problem.run(GemmData { bias: address(bias), relu, ..data(launches, [x, &weight, y]) }) }
+    unsafe { problem.run(GemmData { epilogue: fusion.epilogue(y), sums, ..data(launches, [x, &weight, y]) }) }
 }
 
 /// One GEMM for each phase.
-pub fn dgrad(launches: &Conv, conv: &ConvProblem, [grad, weight, gradient]: [&Tensor; 3]) -> Result<()> {
+pub fn dgrad(
+    launches: &Conv,
+    conv: &ConvProblem,
+    [grad, weight, gradient]: [&Tensor; 3],
+    bias: Option<&Tensor>,
+) -> Result<()> {
     let (weight, strides) = (packed(weight)?, conv.layout.strides(conv.input_sizes()));
     let (Index([channels, across, down]), Index([filters, ..]), batch) = weight_indices(conv, &weight);
-    let phases = conv.axes.map(Phase::all);
+    let mut phases = conv.axes.map(Phase::all);
     if phases.iter().zip(conv.axes).any(|(phases, axis)| phases.len() < axis.stride.min(axis.size) as usize) {
-        let _ = gradient.shallow_clone().f_zero_()?;
+        let mut all = gradient.shallow_clone();
+        match bias {
+            Some(bias) => all.f_copy_(&bias.f_view([-1, 1, 1])?),
+            None => all.f_zero_().map(drop),
+        }?;
     }
+    // Where windows lie side by side, as in upsampling, the phases of a row are only more of N.
+    let Axis { size, kernel, stride, padding, dilation, outputs } = conv.axes[1];
+    let is_tiled = [stride, padding, dilation, size] == [kernel, 0, 1, outputs * stride];
+    let joins =
+        is_tiled && conv.groups == 1 && [channels.stride, across.stride, strides[1]] == [1, conv.channels, 1];
+    let joined = if joins { kernel.into() } else { 1 };
+    phases[1].truncate(if joins { 1 } else { usize::MAX });
+    let repeated = |bias: &Tensor| bias.f_expand([joined, -1], false)?.f_contiguous();
+    let bias = bias.map(repeated).transpose()?;
     let spaced = [
         strides[0],
         0,
         strides[2] * i64::from(conv.axes[0].stride),
         strides[3] * i64::from(conv.axes[1].stride),
     ];
-    let whole = data(launches, [grad, &weight, gradient]);
+    let fusion = Fusion::of_bias(bias.as_ref());
+    let whole = GemmData { epilogue: fusion.epilogue(gradient), ..data(launches, [grad, &weight, gradient]) };
     for (y, x) in phases[0].iter().flat_map(|y| phases[1].iter().map(move |x| (y, x))) {
         let taps = |phase: &Phase, all: Digit| Digit::new(phase.walk.taps, all.stride * phase.tap_pace);
         let a = windows(conv, conv.output_sizes(), [y.walk, x.walk]);
         let b = Operand {
-            mn: Index::plain(channels.size, channels.stride),
+            mn: Index::plain(joined * channels.size, channels.stride),
             k: Index([filters, taps(x, across), taps(y, down)]),
             batch,
             image: None,
         };
         let out = Output {
             m: pixels([conv.batch, y.walk.positions, x.walk.positions], spaced),
-            n: Index::plain(conv.channels, strides[1]),
+            n: Index::plain(joined * conv.channels, strides[1]),
             batch: [conv.channels * strides[1], 0],
         };
         let data = GemmData {
@@ -177,7 +210,7 @@ pub fn dgrad(launches: &Conv, conv: &ConvProblem, [grad, weight, gradient]: [&Te
             ..whole
         };
         // SAFETY: a phase's pixels and taps lie within the tensors.
-        unsafe { gemm(conv, a, b, out).run(data) }?;
+        unsafe { biased(gemm(conv, a, b, out), fusion).run(data) }?;
     }
     Ok(())
 }

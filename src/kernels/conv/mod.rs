@@ -1,9 +1,11 @@
-//! Convolutions with several channels in a group: direct, or as an implicit GEMM.
+//! Convolutions with several channels in a group: direct, as an implicit GEMM, or through im2col.
 
+mod columns;
 mod direct;
 mod geometry;
 mod implicit;
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 
@@ -11,11 +13,11 @@ use direct::{DirectConfig, DirectPass, DirectWgrad};
 pub use geometry::{Geometry, Pass};
 use tch::Tensor;
 
-use super::Machine;
 use super::choice::{Configs, Problem, best, choose};
-use super::copy::{alignment_in, arranged, filled};
+use super::copy::{alignment_in, arranged};
 use super::sizes::Alignment;
 use super::target::Target;
+use super::{Fusion, Machine};
 use crate::Result;
 use crate::tensor::layout::Layout;
 
@@ -28,6 +30,8 @@ pub struct ConvProblem {
     geometry: Geometry,
     pass: Pass,
     shift_border: Option<[i64; 2]>,
+    /// Whether dgrad adds a bias, as a transposed convolution does.
+    is_biased: bool,
     /// Whether the tensors with the input's and with the output's shape start on 16 bytes.
     is_aligned: [bool; 2],
 }
@@ -50,6 +54,7 @@ pub enum ConvConfig {
     Direct(DirectConfig),
     /// On images in this layout, which are copied if it is not the problem's.
     ImplicitGemm(Layout),
+    Columns,
 }
 
 impl fmt::Display for ConvConfig {
@@ -57,6 +62,7 @@ impl fmt::Display for ConvConfig {
         match self {
             Self::Direct(config) => write!(f, "conv direct {config}"),
             Self::ImplicitGemm(layout) => write!(f, "conv implicit-gemm {layout}"),
+            Self::Columns => f.write_str("conv columns"),
         }
     }
 }
@@ -68,13 +74,28 @@ impl Problem for ConvProblem {
         let is_pointwise = self.axes.iter().all(|axis| (axis.kernel, axis.stride, axis.padding) == (1, 1, 0));
         let is_whole = |count: i64| count % self.machine.vector() == 0;
         let has_vectors = is_whole(self.channels) && is_whole(self.filters);
-        let is_narrow =
-            (self.groups > 1 || !is_pointwise) && (self.channels.min(self.filters) <= NARROW || !has_vectors);
+        let taps = self.axes.iter().map(|axis| i64::from(axis.kernel)).product::<i64>();
+        let products =
+            self.output_sizes().into_iter().chain([self.channels, taps]).fold(1, i64::saturating_mul);
+        // The direct kernel's two launches would take longer than the work.
+        let is_quick = self.layout == Layout::ChannelsLast
+            && self.machine.element_bytes() == 2
+            && has_vectors
+            && products.saturating_mul(NARROW)
+                <= self.filters.min(NARROW).min(self.channels) << if self.groups > 1 { 27 } else { 30 };
+        let is_narrow = (self.groups > 1 || !is_pointwise)
+            && (self.channels.min(self.filters) <= NARROW || !has_vectors)
+            && !is_quick;
         if is_narrow {
             self.offer_direct(list, "a group's channels or filters would leave a GEMM's tiles mostly empty");
         }
-        let has_tma =
-            self.machine.has_wgmma && self.machine.has_tensor_cores() && self.shift_border.is_none();
+        if columns::suits(self) && !self.is_biased {
+            list.offer(
+                [ConvConfig::Columns],
+                "its few channels make a K of many once im2col has spread their taps",
+            );
+        }
+        let has_tma = self.machine.has_wgmma_for(self.channels * taps) && self.shift_border.is_none();
         let takes_nchw =
             is_pointwise && is_whole(i64::from(self.axes[0].size) * i64::from(self.axes[1].size));
         if self.layout == Layout::Contiguous && has_tma && has_vectors && !takes_nchw && !is_narrow {
@@ -111,8 +132,10 @@ impl ConvProblem {
     }
 
     fn in_layout_of(mut self, config: &ConvConfig) -> Self {
-        if let ConvConfig::ImplicitGemm(layout) = config {
-            self.geometry.layout = *layout;
+        match config {
+            ConvConfig::ImplicitGemm(layout) => self.geometry.layout = *layout,
+            ConvConfig::Columns => self.geometry.layout = Layout::Contiguous,
+            ConvConfig::Direct(_) => {}
         }
         self
     }
@@ -120,8 +143,14 @@ impl ConvProblem {
 
 /// The name of the config for aligned tensors.
 pub fn best_config(geometry: &Geometry, machine: Machine, pass: Pass) -> Result<String> {
-    let problem =
-        ConvProblem { machine, geometry: *geometry, pass, shift_border: None, is_aligned: [true; 2] };
+    let problem = ConvProblem {
+        machine,
+        geometry: *geometry,
+        pass,
+        shift_border: None,
+        is_biased: false,
+        is_aligned: [true; 2],
+    };
     Ok(best(&problem)?.to_string())
 }
 
@@ -139,12 +168,18 @@ pub struct Conv<'a> {
     pub target: Target,
     geometry: Geometry,
     shifts: Option<Shifts<'a>>,
+    wants_sums: bool,
 }
 
 impl<'a> Conv<'a> {
     pub fn new(geometry: Geometry, x: &Tensor, shifts: Option<Shifts<'a>>) -> Result<Self> {
         let (machine, target) = Machine::of(x, |tf32| tf32.convolution)?;
-        Ok(Self { machine, target, geometry, shifts })
+        Ok(Self { machine, target, geometry, shifts, wants_sums: false })
+    }
+
+    /// Asks the forward pass for the sums behind batch norm's statistics.
+    pub fn summing(self) -> Self {
+        Self { wants_sums: self.geometry.groups == 1, ..self }
     }
 
     fn problem(&self, pass: Pass, [input, output]: [&Tensor; 2]) -> Result<ConvProblem> {
@@ -152,62 +187,70 @@ impl<'a> Conv<'a> {
             |image| Ok::<_, crate::Error>(alignment_in(self.geometry.layout, image)? == Alignment::FULL);
         let (shift_border, is_aligned) =
             (self.shifts.map(|shifts| shifts.border), [is_aligned(input)?, is_aligned(output)?]);
-        Ok(ConvProblem { machine: self.machine, geometry: self.geometry, pass, shift_border, is_aligned })
-    }
-
-    pub fn forward(
-        &self,
-        x: &Tensor,
-        weight: &Tensor,
-        bias: Option<&Tensor>,
-        relu: bool,
-        y: &Tensor,
-    ) -> Result<()> {
-        let problem = self.problem(Pass::Forward, [x, y])?;
-        let config = choose(&problem)?;
-        let problem = problem.in_layout_of(&config);
-        let (x, bias) = (arranged(problem.layout, x)?, bias.map(Tensor::f_contiguous).transpose()?);
-        filled(problem.layout, y, |y| match &*config {
-            ConvConfig::Direct(config) => {
-                DirectPass::new(&problem, *config).launch([&x, weight, y], bias.as_ref(), relu, &self.target)
-            }
-            ConvConfig::ImplicitGemm(_) => {
-                implicit::forward(self, &problem, [&x, weight, y], bias.as_ref(), relu)
-            }
+        Ok(ConvProblem {
+            machine: self.machine,
+            geometry: self.geometry,
+            pass,
+            shift_border,
+            is_biased: false,
+            is_aligned,
         })
     }
 
-    pub fn backward(
+    /// If it was asked to and its kernel can, it gives partial sums of each channel's results and of their squares, in
+    /// f64 as `[split][channel][2]`.
+    pub fn forward(&self, x: &Tensor, weight: &Tensor, fusion: Fusion, y: &Tensor) -> Result<Option<Tensor>> {
+        let problem = self.problem(Pass::Forward, [x, y])?;
+        let (config, sums) = (choose(&problem)?, Cell::new(None));
+        let problem = problem.in_layout_of(&config);
+        let x = arranged(problem.layout, x)?;
+        fusion.fill(problem.layout, y, |y, fusion| match &*config {
+            ConvConfig::Direct(config) => {
+                DirectPass::new(&problem, *config).launch([&x, weight, y], fusion, &self.target)
+            }
+            ConvConfig::ImplicitGemm(_) => {
+                implicit::forward(self, &problem, [&x, weight, y], fusion, self.wants_sums.then_some(&sums))
+            }
+            ConvConfig::Columns => columns::forward(self, [&x, weight, y], fusion),
+        })?;
+        Ok(sums.into_inner())
+    }
+
+    /// With a bias it is a transposed convolution. It gives `grad` in the layout that it read.
+    pub fn dgrad(
         &self,
-        [grad, x, weight]: [&Tensor; 3],
-        x_gradient: Option<&Tensor>,
-        weight_gradient: Option<&Tensor>,
-    ) -> Result<()> {
-        // Where both passes take one layout, they share one copy.
-        let mut grad = grad.shallow_clone();
-        if let Some(gradient) = x_gradient {
-            let problem = self.problem(Pass::Dgrad, [gradient, &grad])?;
-            let config = choose(&problem)?;
-            let problem = problem.in_layout_of(&config);
-            grad = arranged(problem.layout, &grad)?;
-            filled(problem.layout, gradient, |gradient| match &*config {
-                ConvConfig::Direct(config) => DirectPass::new(&problem, *config).launch(
-                    [&grad, weight, gradient],
-                    None,
-                    false,
-                    &self.target,
-                ),
-                ConvConfig::ImplicitGemm(_) => implicit::dgrad(self, &problem, [&grad, weight, gradient]),
-            })?;
-        }
-        let Some(gradient) = weight_gradient else { return Ok(()) };
-        let problem = self.problem(Pass::Wgrad, [x, &grad])?;
+        grad: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        gradient: &Tensor,
+    ) -> Result<Tensor> {
+        let problem =
+            ConvProblem { is_biased: bias.is_some(), ..self.problem(Pass::Dgrad, [gradient, grad])? };
         let config = choose(&problem)?;
         let problem = problem.in_layout_of(&config);
-        let tensors = [&arranged(problem.layout, x)?, &arranged(problem.layout, &grad)?, gradient];
+        let grad = arranged(problem.layout, grad)?;
+        Fusion::of_bias(bias).fill(problem.layout, gradient, |gradient, fusion| {
+            let tensors = [&grad, weight, gradient];
+            match &*config {
+                ConvConfig::Direct(config) => {
+                    DirectPass::new(&problem, *config).launch(tensors, fusion, &self.target)
+                }
+                ConvConfig::ImplicitGemm(_) => implicit::dgrad(self, &problem, tensors, fusion.bias),
+                ConvConfig::Columns => columns::dgrad(self, tensors),
+            }
+        })?;
+        Ok(grad)
+    }
+
+    pub fn wgrad(&self, x: &Tensor, grad: &Tensor, gradient: &Tensor) -> Result<()> {
+        let problem = self.problem(Pass::Wgrad, [x, grad])?;
+        let config = choose(&problem)?;
+        let problem = problem.in_layout_of(&config);
+        let tensors = [&arranged(problem.layout, x)?, &arranged(problem.layout, grad)?, gradient];
         match &*config {
             ConvConfig::Direct(config) => DirectWgrad::new(&problem, *config).launch(tensors, &self.target),
             ConvConfig::ImplicitGemm(_) => implicit::wgrad(self, &problem, tensors),
+            ConvConfig::Columns => columns::wgrad(self, tensors),
         }
     }
 }

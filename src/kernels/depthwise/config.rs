@@ -3,17 +3,18 @@
 use std::fmt;
 
 use super::problem::DepthwiseProblem;
-use super::{gather, general, polyphase, stencil, wide};
+use super::{gather, general, polyphase, stencil, stencil_nhwc, volume, wide};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::bytes_of;
 use crate::sys::abi::depthwise::{
     GatherTiling, Grid, PolyphaseTiling, Reach, SlidingTiling, StencilNchwTiling, StencilNhwcTiling,
-    ToeplitzTiling,
+    ToeplitzTiling, VolumeTiling,
 };
 
 pub enum Kernel {
     StencilNchw(StencilNchwTiling),
-    StencilNhwc(StencilNhwcTiling),
+    StencilNhwc(Box<StencilNhwcTiling>),
+    Volume(VolumeTiling),
     Toeplitz(ToeplitzTiling),
     Sliding(SlidingTiling),
     /// Copies the images to NCHW and back, and poses that problem.
@@ -39,6 +40,7 @@ impl fmt::Display for DepthwiseConfig {
             Kernel::StencilNhwc(t) => {
                 write!(f, "depthwise stencil {}x{} vector={}", t.y.results, t.x.results, t.vector)
             }
+            Kernel::Volume(t) => write!(f, "depthwise volume run={}", t.run),
             Kernel::Toeplitz(t) => write!(f, "depthwise toeplitz {0}x{0}", t.side),
             Kernel::Sliding(t) => write!(f, "depthwise sliding {}x{}", t.height, t.width),
             Kernel::ThroughNchw => f.write_str("depthwise through-nchw"),
@@ -61,13 +63,19 @@ impl Problem for DepthwiseProblem {
 
     fn configs(&self, list: &mut Configs<DepthwiseConfig>) {
         let is_narrow = (bytes_of(self.kind) < 8, "halves or f32");
-        let is_plain = self.multiplier() == 1 && self.axes.iter().all(|axis| axis.dilation == 1);
-        let needs =
-            [is_narrow, (self.is_planar(), "1D or 2D"), (is_plain, "a multiplier and dilations of 1")];
-        let is_tiled = list.admits("depthwise stencil, toeplitz, sliding", needs);
-        let (is_stencil_best, is_wide_best) = (stencil::is_best(self), wide::is_best(self));
-        if is_tiled && is_stencil_best {
-            stencil::offer(self, list, "it is unrolled for this kernel and stride");
+        let is_tiled = list.admits(
+            "depthwise stencil, toeplitz, sliding",
+            [is_narrow, (self.multiplier() == 1, "a multiplier of 1")],
+        );
+        let offer_stencil = if self.is_nhwc() { stencil_nhwc::offer } else { stencil::offer };
+        let is_stencil_best =
+            is_tiled && if self.is_nhwc() { stencil_nhwc::is_best(self) } else { stencil::is_best(self) };
+        let is_wide_best = wide::is_best(self);
+        if !self.is_planar() && !self.is_nhwc() {
+            volume::offer(self, list);
+        }
+        if is_stencil_best {
+            offer_stencil(self, list, "it is unrolled for this kernel and stride");
         }
         if is_tiled && is_wide_best {
             wide::offer(self, list, "it is made for so many taps");
@@ -76,7 +84,7 @@ impl Problem for DepthwiseProblem {
             self.offer_by_cost(list);
         }
         if is_tiled && !is_stencil_best {
-            stencil::offer(self, list, "it is made for wider, aligned rows");
+            offer_stencil(self, list, "it is made for larger maps with aligned rows");
         }
         if is_tiled && !is_wide_best {
             wide::offer(self, list, "it is made for more taps");

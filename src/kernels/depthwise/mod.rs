@@ -8,6 +8,8 @@ mod polyphase;
 mod problem;
 mod reach;
 mod stencil;
+mod stencil_nhwc;
+mod volume;
 mod wide;
 
 use std::ptr;
@@ -18,6 +20,7 @@ pub use problem::Shape;
 use problem::{DepthwiseProblem, SOURCE, TARGET};
 use tch::{Kind, Tensor};
 
+use super::Fusion;
 use super::choice::{best, choose};
 use super::conv::{Geometry, Pass};
 use super::copy::{arranged, filled};
@@ -26,8 +29,9 @@ use super::target::{Target, address, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
     self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, PolyphaseParams, SlidingParams,
-    StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzParams,
+    StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzParams, VolumeParams,
 };
+use crate::sys::abi::epilogue::Epilogue;
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
 
@@ -50,14 +54,17 @@ impl Launch {
         pass: Pass,
         images: [&Tensor; 2],
         [weight, bias]: [Option<&Tensor>; 2],
+        fusion: Fusion,
     ) -> Result<Self> {
         let addresses = images.map(Tensor::data_ptr);
-        let problem = DepthwiseProblem::new(
+        let mut problem = DepthwiseProblem::new(
             shape,
             images[0].f_kind()?,
             pass,
             addresses.map(|address| Alignment::of([address])),
         );
+        problem.is_ended = fusion.is_ended();
+        let Epilogue { norm, ending, .. } = fusion.epilogue(images[TARGET]);
         let config = choose(&problem)?;
         let [source, target] = [SOURCE, TARGET].map(|image| {
             let ([sample, channel, slice, row, column], [depth, height, width]) =
@@ -73,6 +80,8 @@ impl Launch {
             weight: address(weight),
             bias: address(bias),
             partials: ptr::null_mut(),
+            norm,
+            ending,
             batch: problem.batch,
             z,
             y,
@@ -101,7 +110,10 @@ impl Launch {
         unsafe {
             match self.config.kernel {
                 Kernel::StencilNchw(tiling) => StencilNchwParams { conv, tiling, grid }.launch(target),
-                Kernel::StencilNhwc(tiling) => StencilNhwcParams { conv, tiling, grid }.launch(target),
+                Kernel::StencilNhwc(ref tiling) => {
+                    StencilNhwcParams { conv, tiling: **tiling, grid }.launch(target)
+                }
+                Kernel::Volume(tiling) => VolumeParams { conv, tiling, grid }.launch(target),
                 Kernel::Toeplitz(tiling) => ToeplitzParams { conv, tiling, grid }.launch(target),
                 Kernel::Sliding(tiling) => SlidingParams { conv, tiling, grid }.launch(target),
                 Kernel::Gather(tiling) => GatherParams { conv, tiling, grid }.launch(target),
@@ -121,27 +133,24 @@ impl Shape {
     }
 }
 
-/// A transposed convolution has the shape of the convolution whose dgrad it is. `y` is dense in its layout, and not empty.
+/// A transposed convolution has the shape of the convolution whose dgrad it is. `y` is dense, and not empty.
 pub fn forward(
     shape: &Shape,
     is_transposed: bool,
     [x, weight]: [&Tensor; 2],
-    bias: Option<&Tensor>,
+    fusion: Fusion,
     y: &Tensor,
 ) -> Result<()> {
-    let (x, weight) = (arranged(shape.geometry.layout, x)?, weight.f_contiguous()?);
-    let (bias, pass) = (
-        bias.map(Tensor::f_contiguous).transpose()?,
-        if is_transposed { Pass::Dgrad } else { Pass::Forward },
-    );
-    let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), bias.as_ref()])?;
-    if launch.needs_nchw() {
-        return filled(Layout::Contiguous, y, |y| {
-            forward(&shape.in_nchw(), is_transposed, [&x, &weight], bias.as_ref(), y)
-        });
-    }
-    // SAFETY: all are dense, with the shape's sizes.
-    unsafe { launch.run(launch.conv, &Target::of(&x)?) }
+    let (layout, pass) = (shape.geometry.layout, if is_transposed { Pass::Dgrad } else { Pass::Forward });
+    let (x, weight) = (arranged(layout, x)?, weight.f_contiguous()?);
+    fusion.fill(layout, y, |y, fusion| {
+        let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion)?;
+        if launch.needs_nchw() {
+            return forward(&shape.in_nchw(), is_transposed, [&x, &weight], fusion, y);
+        }
+        // SAFETY: all are dense, with the shape's sizes.
+        unsafe { launch.run(launch.conv, &Target::of(&x)?) }
+    })
 }
 
 /// The gradient of x is dense in the shape's layout, and the others are contiguous. If transposed there is none for the bias.
@@ -156,11 +165,13 @@ pub fn backward(
     let (grad, weight, target) = (arranged(layout, grad)?, weight.f_contiguous()?, Target::of(grad)?);
     let dense_x = by_weight.or(by_bias).map(|_| arranged(layout, x)).transpose()?;
     let pass = if is_transposed { Pass::Forward } else { Pass::Dgrad };
-    let dgrad =
-        by_x.map(|by_x| Launch::new(shape, pass, [&grad, by_x], [Some(&weight), None])).transpose()?;
+    let dgrad = by_x
+        .map(|by_x| Launch::new(shape, pass, [&grad, by_x], [Some(&weight), None], Fusion::default()))
+        .transpose()?;
     let images = dense_x.as_ref().map(|x| if is_transposed { [&grad, x] } else { [x, &grad] });
-    let wgrad =
-        images.map(|images| Launch::new(shape, Pass::Wgrad, images, [by_weight, by_bias])).transpose()?;
+    let wgrad = images
+        .map(|images| Launch::new(shape, Pass::Wgrad, images, [by_weight, by_bias], Fusion::default()))
+        .transpose()?;
     if dgrad.iter().chain(&wgrad).any(Launch::needs_nchw) {
         let in_nchw = |by_x: Option<&Tensor>| {
             backward(&shape.in_nchw(), is_transposed, [&grad, x, &weight], [by_x, by_weight, by_bias])

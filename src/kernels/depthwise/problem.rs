@@ -43,8 +43,12 @@ pub struct DepthwiseProblem {
     pub depth: Axis,
     /// Whether the geometry's rows are the samples of a batch of lines, which lets the kernels tile over them.
     pub has_lines: bool,
+    /// Whether the geometry's rows are the images' columns. In NHWC that makes a column of taps a row.
+    pub is_turned: bool,
     pub kind: Kind,
     pub pass: Pass,
+    /// Whether more than a bias follows.
+    pub is_ended: bool,
     /// Of the source and the target, as `csrc/abi/depthwise.h` has them.
     pub alignments: [Alignment; 2],
 }
@@ -91,10 +95,23 @@ impl DepthwiseProblem {
         if geometry.groups * geometry.channels * geometry.filters == 1 {
             geometry.layout = Layout::Contiguous;
         }
-        let mut problem = Self { geometry, depth, has_lines: false, kind, pass, alignments };
+        let mut problem = Self {
+            geometry,
+            depth,
+            has_lines: false,
+            is_turned: false,
+            kind,
+            pass,
+            is_ended: false,
+            alignments,
+        };
         if problem.is_planar() && geometry.axes[0].can_be_dropped() && problem.most_elements() <= MAX_EXTENT {
             (problem.geometry.axes[0], problem.geometry.batch) = (Axis::untouched(geometry.batch as i32), 1);
             problem.has_lines = true;
+        }
+        let [y, x] = problem.axes;
+        if problem.is_nhwc() && bytes_of(kind) == 2 && y.kernel > 1 && x == Axis::untouched(x.size) {
+            (problem.geometry.axes, problem.is_turned) = ([x, y], true);
         }
         problem
     }
@@ -148,11 +165,19 @@ impl DepthwiseProblem {
         }
         let [sample, channel, row, column] =
             self.layout.strides([self.batch, channels, depth * height, width]);
+        if self.is_turned {
+            return [sample, channel, height * row, column, height * column];
+        }
         [sample, channel, height * row, row, column]
     }
 
     pub fn elements(&self, image: usize) -> i64 {
         self.batch * self.sizes()[image][1] * self.volume(image).iter().product::<i64>()
+    }
+
+    /// Of the convolution, whatever the pass.
+    pub fn outputs(&self) -> i64 {
+        self.elements(if self.pass == Pass::Dgrad { SOURCE } else { TARGET })
     }
 
     /// Of the larger image.
@@ -190,7 +215,8 @@ impl DepthwiseProblem {
 
     /// At stride 1, dgrad is a convolution with the flipped kernel and this padding.
     pub fn padding(&self, axis: Axis) -> i64 {
-        if self.pass == Pass::Dgrad { axis.kernel - 1 - axis.padding } else { axis.padding }.into()
+        if self.pass == Pass::Dgrad { (axis.kernel - 1) * axis.dilation - axis.padding } else { axis.padding }
+            .into()
     }
 
     /// How many elements of an image's row can move at once, from a column that is a multiple of `start`.

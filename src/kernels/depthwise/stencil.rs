@@ -1,16 +1,14 @@
-//! The configs of `stencil_nchw.cu` and `stencil_nhwc.cu` in `csrc/kernels/depthwise`.
+//! The register tiles of `csrc/kernels/depthwise/stencil.cuh`, and the config of `stencil_nchw.cu`.
 
 use super::problem::{DepthwiseProblem, SOURCE, TARGET};
 use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::Configs;
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, even_piece, round_to, round_up, small};
-use crate::sys::abi::depthwise::{
-    Axis, Grid, STENCIL_THREADS, Stage, StencilAxis, StencilNchwTiling, StencilNhwcTiling,
-};
+use crate::kernels::sizes::{bytes_of, ceil_div, even_piece, round_to, round_up, small};
+use crate::sys::abi::depthwise::{Axis, Grid, STENCIL_THREADS, Stage, StencilAxis, StencilNchwTiling};
 
 /// The kernels and strides that `stencil.cuh` instantiates.
-const SHAPES: [([i32; 2], [i32; 2]); 6] = [
+pub const SHAPES: [([i32; 2], [i32; 2]); 6] = [
     ([3, 3], [1, 1]),
     ([3, 3], [2, 2]),
     ([5, 5], [1, 1]),
@@ -19,60 +17,37 @@ const SHAPES: [([i32; 2], [i32; 2]); 6] = [
     ([7, 3], [2, 1]),
 ];
 
-/// In NCHW it loses to the gather and polyphase kernels on rows of single halves, and on the narrowest maps.
+/// It loses to the gather and polyphase kernels on rows of single halves, and on the narrowest maps.
 pub fn is_best(problem: &DepthwiseProblem) -> bool {
     let x = problem.axes[1];
-    problem.is_nhwc() || ((bytes_of(problem.kind) == 4 || x.size % 2 == 0) && x.size >= 8 * x.stride.min(2))
+    (bytes_of(problem.kind) == 4 || x.size % 2 == 0) && x.size >= 8 * x.stride.min(2)
 }
 
 pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, reason: &'static str) {
     let shape = (problem.axes.map(|axis| axis.kernel), problem.axes.map(|axis| axis.stride));
     let needs = [
         (
-            SHAPES.contains(&shape) || (shape == ([1, 3], [1, 1]) && !problem.is_nhwc()),
-            "3x3 or 5x5 at stride 1 or 2, 7x7, 7x3 at stride 2x1, or 1x3 in NCHW",
+            problem.is_planar() && problem.axes.iter().all(|axis| axis.dilation == 1),
+            "1D or 2D, with no dilation",
         ),
         (
-            !problem.is_nhwc() || nhwc_vector(problem) * bytes_of(problem.kind) >= 4,
-            "NHWC halves in aligned pairs",
+            SHAPES.contains(&shape) || shape == ([1, 3], [1, 1]),
+            "3x3 or 5x5 at stride 1 or 2, 7x7, 7x3 at stride 2x1, or 1x3",
         ),
+        (!problem.is_ended || nchw_rows(problem) == 4, "only a bias after it, from 5x5 on at stride 1"),
     ];
-    if !list.admits("depthwise stencil", needs) {
-        return;
+    if list.admits("depthwise stencil", needs) {
+        list.offer(nchw(problem), reason);
     }
-    if !problem.is_nhwc() {
-        return list.offer(nchw(problem), reason);
-    }
-    // Seven columns divide the usual maps.
-    let large = [
-        4,
-        if is_up(problem) {
-            8
-        } else if problem.axes[0].stride > 1 {
-            4
-        } else {
-            7
-        },
-    ];
-    // A thread that has only a tile or two would mostly wait for the long code of a large one.
-    let (small, outputs) = ([2, 4], problem.output_sizes().iter().product::<i64>());
-    let tiles = match (bytes_of(problem.kind), problem.taps()) {
-        (2, 9) if outputs >= 6 << 20 => vec![(large, 4), (small, 4), (small, 2)],
-        (2, 9) => vec![(small, 4), (small, 2), (large, 4)],
-        (2, 25) if outputs >= 5 << 18 => vec![(large, 2), (small, 2)],
-        (2, 25) => vec![(small, 2), (large, 2)],
-        (bytes, _) => vec![(large, 4 / bytes)],
-    };
-    list.offer(tiles.into_iter().filter_map(|(tile, vector)| nhwc(problem, tile, vector)), reason);
 }
 
 /// Whether it is the dgrad of a strided convolution, whose results lie closer together than its source.
-fn is_up(problem: &DepthwiseProblem) -> bool {
+pub fn is_up(problem: &DepthwiseProblem) -> bool {
     problem.pass == Pass::Dgrad && problem.axes.iter().any(|axis| axis.stride > 1)
 }
 
 /// One axis of a register tile, and how far its window lies from the next tile's.
-fn along(problem: &DepthwiseProblem, axis: Axis, results: i64) -> (StencilAxis, i64) {
+pub fn along(problem: &DepthwiseProblem, axis: Axis, results: i64) -> (StencilAxis, i64) {
     let [size, taps, stride, padding, outputs] =
         [axis.size, axis.kernel, axis.stride, axis.padding, axis.outputs].map(i64::from);
     let (values, advance) = if is_up(problem) {
@@ -102,10 +77,14 @@ fn along(problem: &DepthwiseProblem, axis: Axis, results: i64) -> (StencilAxis, 
     )
 }
 
+/// Seven rows divide the usual maps, and spread a large window over more results.
+fn nchw_rows(problem: &DepthwiseProblem) -> i64 {
+    if problem.axes[0].stride == 1 && problem.axes[0].kernel > 3 { 7 } else { 4 }
+}
+
 fn nchw(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
     let ([y, x], bytes) = (problem.axes, bytes_of(problem.kind));
-    // Seven rows divide the usual maps, and spread a large window over more results.
-    let rows = if y.stride == 1 && y.kernel > 3 { 7 } else { 4 };
+    let rows = nchw_rows(problem);
     let (y, y_advance) = along(problem, y, rows);
     let (x, x_advance) = along(problem, x, if is_up(problem) { 4 * i64::from(x.stride) } else { 4 });
     let [y_span, y_count, x_span, x_count, offset] =
@@ -167,42 +146,6 @@ fn nchw(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
     Some(DepthwiseConfig {
         kernel: Kernel::StencilNchw(tiling),
         grid: Grid::new(problem.groups * splits, [threads, 1], shared),
-        splits,
-    })
-}
-
-fn nhwc_vector(problem: &DepthwiseProblem) -> i64 {
-    problem.alignments[SOURCE].min(problem.alignments[TARGET]).vector(problem.kind, problem.groups)
-}
-
-fn nhwc(problem: &DepthwiseProblem, tile: [i64; 2], vector: i64) -> Option<DepthwiseConfig> {
-    let [y, x] = [0, 1].map(|i| along(problem, problem.axes[i], tile[i]).0);
-    let tiles = problem.batch * i64::from(y.count) * i64::from(x.count);
-    if nhwc_vector(problem) < vector || tiles > i32::MAX.into() {
-        return None;
-    }
-    let (vectors, bytes) = (problem.groups / vector, bytes_of(problem.kind));
-    let groups = ceil_div(vectors, 32);
-    // A block's channels are whole sectors. Few pixels are spread over more blocks.
-    let width = vectors.min(round_up(ceil_div(vectors, groups), 32 / (vector * bytes)));
-    let height = (tiles * groups / TUNED_SMS).clamp(ceil_div(96, width), STENCIL_THREADS / width);
-    // The kernels' launch bounds.
-    let full_blocks = if (problem.taps() + tile[0] * tile[1]) * vector <= 76 { 2 } else { 1 };
-    let (rounds, resident) =
-        (ceil_div(tiles, height), full_blocks * STENCIL_THREADS / round_up(width * height, 32));
-    let splits = problem.splits(rounds, groups, resident, if problem.pass == Pass::Wgrad { 1 } else { 2 });
-    let tiling = StencilNhwcTiling {
-        y,
-        x,
-        vector: vector as i32,
-        groups: groups as i32,
-        tiles: tiles as u32,
-        rounds: rounds as u32,
-        offsets: std::array::from_fn(|column| column as i64 * problem.groups * bytes),
-    };
-    Some(DepthwiseConfig {
-        kernel: Kernel::StencilNhwc(tiling),
-        grid: Grid::new(groups * splits, [width, height], 0),
         splits,
     })
 }

@@ -34,7 +34,11 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, re
     let kernel = if is_half { "depthwise toeplitz" } else { "depthwise sliding" };
     let needs = [
         (is_half || (problem.pass == Pass::Wgrad && !problem.is_nhwc()), "wgrad in NCHW"),
-        (problem.axes.iter().all(|axis| axis.stride == 1), "stride 1"),
+        (problem.is_planar() && !problem.is_turned, "1D or 2D, and in NHWC more than one column of taps"),
+        (
+            problem.axes.iter().all(|axis| [axis.stride, axis.dilation] == [1; 2]),
+            "a stride and a dilation of 1",
+        ),
         (problem.axes.iter().all(|axis| axis.kernel <= 256), "a kernel of at most 256x256"),
     ];
     if list.admits(kernel, needs) {

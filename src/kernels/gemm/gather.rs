@@ -15,18 +15,18 @@ pub fn maths(problem: &GemmProblem) -> Vec<(Math, &'static str)> {
     let tiled = match problem.machine {
         Machine { kind: Kind::Double, .. } => return vec![(Math::Naive, "f64 has no other kernel")],
         machine if machine.has_tensor_cores() => (Math::Mma, "it gathers any layout for the tensor cores"),
-        _ => (Math::Ffma, "f32 without TF32 stays off the tensor cores"),
+        _ => (Math::Ffma, "f32 is exact on plain multiply-adds"),
     };
     let ([m, n, _], naive) = (problem.mnk(), (Math::Naive, "a tile would be almost empty"));
     if m * n <= 16 || problem.is_tiny() { vec![naive, tiled] } else { vec![tiled, naive] }
 }
 
 /// How many elements the image's origin lies from its first pixel.
-fn origin_of(operand: &Operand) -> i64 {
+pub fn origin_of(operand: &Operand) -> i64 {
     operand.image.map_or(0, |image| image.origin[0] * image.strides[0] + image.origin[1] * image.strides[1])
 }
 
-fn describe(
+pub fn describe(
     operand: &Operand,
     offset: i64,
     shift_border: Option<[i64; 2]>,

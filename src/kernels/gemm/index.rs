@@ -63,6 +63,15 @@ impl Index {
         (second.size == 1).then_some(first)
     }
 
+    /// The same digits, which other indices share, with every step `stride` after the last.
+    pub(super) fn dense(self, mut stride: i64) -> Self {
+        Self(self.0.map(|Digit { size, .. }| {
+            let own = Digit::new(size, stride);
+            stride *= size;
+            own
+        }))
+    }
+
     /// With strides that include the steps through an image of these strides.
     pub(super) fn through(self, image: [i64; 2]) -> Self {
         Self(self.0.map(|digit| Digit {

@@ -3,9 +3,9 @@
 use tch::Tensor;
 
 use super::{Digit, GemmData, GemmProblem, Index, Operand, Output};
-use crate::kernels::Machine;
 use crate::kernels::choice::best;
-use crate::kernels::target::{address, scratch};
+use crate::kernels::target::scratch;
+use crate::kernels::{Fusion, Machine};
 use crate::tensor::broadcast::{as_one_batch, broadcast_strides, merged_axes};
 use crate::{Error, Result};
 
@@ -67,7 +67,12 @@ pub fn matmul(tensors: [Tensor; 3], bias: Option<&Tensor>) -> Result<()> {
         });
     };
     // SAFETY: the sizes and strides are the tensors' own.
-    unsafe { problem.run(GemmData { bias: address(bias), ..GemmData::new(tensors.each_ref(), &target) }) }
+    unsafe {
+        problem.run(GemmData {
+            epilogue: Fusion::of_bias(bias).epilogue(&tensors[2]),
+            ..GemmData::new(tensors.each_ref(), &target)
+        })
+    }
 }
 
 /// The name of the config that [`matmul`] would take, for matrices with at most one batch axis.

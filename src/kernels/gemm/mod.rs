@@ -1,22 +1,27 @@
-//! The GEMM under `matmul` and the convolutions. `plain` takes vectors and small matrices, `wgmma` what TMA can
-//! address, and `gather` the rest.
+//! The GEMM under `matmul` and the convolutions. `plain` takes vectors and small matrices, `skinny` few tiles,
+//! `wgmma` what TMA can address, as it is or once `padded`, and `gather` the rest.
 
 mod gather;
 mod index;
 mod matmul;
+mod padded;
 mod plain;
 mod problem;
+mod skinny;
 mod split_k;
 mod wgmma;
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::{fmt, ptr};
 
 use gather::GatherConfig;
 pub use index::{Digit, Index};
 pub use matmul::{best_config, matmul};
+use padded::PaddedConfig;
 use plain::{PlainConfig, PlainProblem};
 pub use problem::{GemmProblem, Image, Operand, Output};
+use skinny::SkinnyConfig;
 pub use split_k::SplitK;
 use tch::Tensor;
 use wgmma::WgmmaConfig;
@@ -32,9 +37,11 @@ pub struct GemmData<'a> {
     pub a: *mut c_void,
     pub b: *mut c_void,
     pub out: *mut c_void,
-    /// May be null.
-    pub bias: *mut c_void,
-    pub relu: bool,
+    /// The problem has its strides.
+    pub epilogue: Epilogue,
+    /// A config that can do so on the way leaves partial sums of each column's results and of their squares here, in f64
+    /// as `[split][N][2]`.
+    pub sums: Option<&'a Cell<Option<Tensor>>>,
     /// With shifts: dense, as `[channel][y, x]`.
     pub distances: *const i64,
     /// A tensor to allocate beside.
@@ -45,11 +52,11 @@ pub struct GemmData<'a> {
 impl<'a> GemmData<'a> {
     pub fn new(tensors @ [like, ..]: [&'a Tensor; 3], target: &'a Target) -> Self {
         let [a, b, out] = tensors.map(Tensor::data_ptr);
-        Self { a, b, out, bias: ptr::null_mut(), relu: false, distances: ptr::null(), like, target }
+        Self { a, b, out, epilogue: Epilogue::default(), sums: None, distances: ptr::null(), like, target }
     }
 
     fn epilogue(&self, [bias_m, bias_n, bias_batch]: [i32; 3]) -> Epilogue {
-        Epilogue { bias: self.bias, bias_m, bias_n, bias_batch, relu: self.relu.into() }
+        Epilogue { bias_m, bias_n, bias_batch, ..self.epilogue }
     }
 
     /// Calls `launch(output, epilogue)`: on the output itself, or with split-K on partial sums, which are then added.
@@ -76,6 +83,8 @@ pub enum GemmConfig {
     WgmmaLoop(Box<WgmmaConfig>),
     Gather(Box<GatherConfig>),
     Plain(Box<PlainConfig>),
+    Skinny(Box<SkinnyConfig>),
+    Padded(Box<PaddedConfig>),
 }
 
 impl fmt::Display for GemmConfig {
@@ -85,6 +94,8 @@ impl fmt::Display for GemmConfig {
             Self::WgmmaLoop(config) => write!(f, "gemm wgmma-loop {config}"),
             Self::Gather(config) => write!(f, "gemm {config}"),
             Self::Plain(config) => write!(f, "gemm {config}"),
+            Self::Skinny(config) => write!(f, "gemm {config}"),
+            Self::Padded(_) => f.write_str("gemm padded"),
         }
     }
 }
@@ -93,25 +104,35 @@ impl Problem for GemmProblem {
     type Config = GemmConfig;
 
     fn configs(&self, list: &mut Configs<GemmConfig>) {
-        self.offer_plain(list, true);
-        let needs = [
-            (self.machine.has_wgmma, "Hopper, and a build for sm_90a"),
-            (self.machine.has_tensor_cores(), "halves or TF32"),
-            (self.shift_border.is_none(), "an image that is not shifted"),
-            (!self.is_tiny(), "more than 4,096 multiply-adds"),
-        ];
-        if list.admits("gemm wgmma", needs) {
-            const REASON: &str = "TMA can address it, and this tile has the fewest estimated cycles";
-            let mut whole = WgmmaConfig::all(self).peekable();
-            if list.admits(
-                "gemm wgmma",
-                [(whole.peek().is_some(), "addresses and strides that TMA takes, in multiples of 16 bytes")],
-            ) {
-                list.offer(whole.map(Box::new).map(GemmConfig::Wgmma), REASON);
-            } else if let Some(one) = self.one_of_batch() {
-                let configs = WgmmaConfig::all(&one).map(Box::new).map(GemmConfig::WgmmaLoop);
-                list.offer(configs, "TMA has no axis left for the batch, whose GEMMs are few or long");
-            }
+        const LARGER: &str = "it is made for smaller matrices";
+        const EMPTY: &str = "large tiles would be mostly empty, or too few";
+        let (plain, boxed) = (PlainProblem::of(self), |config| GemmConfig::Plain(Box::new(config)));
+        let (has_vector, is_vector_best) = plain.map_or((false, false), |plain| plain.suits_vector());
+        let (beats_wgmma, beats_gather) = plain.map_or((false, false), |plain| plain.suits_small());
+        let vector = || plain.iter().flat_map(PlainProblem::vector_configs).map(boxed);
+        let small = || plain.iter().filter_map(PlainProblem::small_config).map(boxed);
+
+        if has_vector && is_vector_best {
+            list.offer(vector(), "one operand has so few rows that the other is only streamed");
+        }
+        list.offer(plain.iter().filter_map(PlainProblem::tiny_config).map(boxed), "each matrix fits a warp");
+        if beats_wgmma {
+            list.offer(small(), EMPTY);
+        }
+        if skinny::is_best(self) {
+            self.offer_skinny(list, EMPTY);
+        }
+        let has_tma = self.offer_wgmma(list);
+        if beats_gather && !beats_wgmma {
+            list.offer(small(), EMPTY);
+        }
+        let [m, n, _] = self.mnk();
+        if !has_tma && self.suits_wgmma() && self.shift_border.is_none() && m.min(n) >= 16 {
+            let padded = std::iter::once_with(|| PaddedConfig::new(self)).flatten();
+            list.offer(
+                padded.map(Box::new).map(GemmConfig::Padded),
+                "wgmma repays copies whose lines are aligned",
+            );
         }
         for (math, reason) in gather::maths(self) {
             list.offer(
@@ -119,30 +140,55 @@ impl Problem for GemmProblem {
                 reason,
             );
         }
-        self.offer_plain(list, false);
+        if !skinny::is_best(self) {
+            self.offer_skinny(list, LARGER);
+        }
+        if has_vector && !is_vector_best {
+            list.offer(vector(), LARGER);
+        }
+        if !beats_gather && !beats_wgmma {
+            list.offer(small(), LARGER);
+        }
     }
 }
 
 impl GemmProblem {
-    /// Offers the configs of `plain` that come before the tiled ones, or else those that come after.
-    fn offer_plain(&self, list: &mut Configs<GemmConfig>, are_best: bool) {
-        let Some(plain) = PlainProblem::of(self) else { return };
-        let (boxed, reason) = (
-            |config| GemmConfig::Plain(Box::new(config)),
-            |best| if are_best { best } else { "it is made for smaller matrices" },
-        );
-        if plain.suits_vector() == (true, are_best) {
-            list.offer(
-                plain.vector_configs().map(boxed),
-                reason("one operand has so few rows that the other is only streamed"),
-            );
+    fn offer_skinny(&self, list: &mut Configs<GemmConfig>, reason: &'static str) {
+        let needs = [
+            (self.machine.element_bytes() == 2, "halves"),
+            (self.shift_border.is_none(), "an image that is not shifted"),
+        ];
+        if list.admits("gemm skinny", needs) {
+            let configs = SkinnyConfig::all(self);
+            list.admits("gemm skinny", [(!configs.is_empty(), "small operands in aligned vectors")]);
+            list.offer(configs.into_iter().map(Box::new).map(GemmConfig::Skinny), reason);
         }
-        if plain.suits_small() == (true, are_best) {
-            list.offer(
-                plain.small_config().map(boxed),
-                reason("large tiles would be mostly empty, or too few"),
-            );
+    }
+
+    /// Returns false if TMA was asked for the operands, and cannot address them.
+    fn offer_wgmma(&self, list: &mut Configs<GemmConfig>) -> bool {
+        let needs = [
+            (self.machine.has_wgmma, "Hopper, and a build for sm_90a"),
+            (self.suits_wgmma(), "halves, TF32, or f32 with a K of 128 or more"),
+            (self.shift_border.is_none(), "an image that is not shifted"),
+            (!self.is_tiny(), "more than 4,096 multiply-adds"),
+        ];
+        if !list.admits("gemm wgmma", needs) {
+            return true;
         }
+        let mut whole = WgmmaConfig::all(self).peekable();
+        let has_tma = whole.peek().is_some();
+        if list.admits(
+            "gemm wgmma",
+            [(has_tma, "addresses and strides that TMA takes, in multiples of 16 bytes")],
+        ) {
+            let reason = "TMA can address it, and this tile has the fewest estimated cycles";
+            list.offer(whole.map(Box::new).map(GemmConfig::Wgmma), reason);
+        } else if let Some(one) = self.one_of_batch() {
+            let configs = WgmmaConfig::all(&one).map(Box::new).map(GemmConfig::WgmmaLoop);
+            list.offer(configs, "TMA has no axis left for the batch, whose GEMMs are few or long");
+        }
+        has_tma
     }
 
     /// With the alignment of these addresses of `a`, `b` and `out`.
@@ -157,8 +203,12 @@ impl GemmProblem {
         let advanced = |index: i64| {
             let [a, b, out] = [(data.a, self.a.batch), (data.b, self.b.batch), (data.out, self.out.batch)]
                 .map(|(address, strides)| self.machine.advance(address, index * strides[0]));
-            let by_bias = if data.bias.is_null() { 0 } else { index * i64::from(self.bias_strides[2]) };
-            GemmData { a, b, out, bias: self.machine.advance(data.bias, by_bias), ..data }
+            let (mut epilogue, first_channel) = (data.epilogue, index * i64::from(self.bias_strides[2]));
+            epilogue.norm.first_channel = first_channel;
+            if !epilogue.bias.is_null() {
+                epilogue.bias = self.machine.advance(epilogue.bias.cast_mut(), first_channel);
+            }
+            GemmData { a, b, out, epilogue, ..data }
         };
         // SAFETY: each config reads and writes what the caller vouches for.
         unsafe {
@@ -169,6 +219,8 @@ impl GemmProblem {
                 }
                 GemmConfig::Gather(config) => config.launch(&self, data),
                 GemmConfig::Plain(config) => config.launch(data),
+                GemmConfig::Skinny(config) => config.launch(data),
+                GemmConfig::Padded(config) => config.launch(data),
             }
         }
     }
@@ -182,7 +234,7 @@ impl GemmProblem {
             && (self.batch[0] <= 4 || (m * n).saturating_mul(k) >= 1 << 28);
         let is_aligned = |strides: [i64; 2]| strides[0] % self.machine.vector() == 0;
         let mut one = Self { batch: [1, self.batch[1]], ..*self };
-        one.bias_strides[2] = 0;
+        (one.bias_strides[2], one.wants_sums) = (0, false);
         // Some of the outputs are then unaligned, so none is stored by TMA.
         one.offsets[2] |= i64::from(!is_aligned(self.out.batch));
         (pays && is_aligned(self.a.batch) && is_aligned(self.b.batch)).then_some(one)

@@ -1,4 +1,4 @@
-//! The configs of `vector.cu` and `small.cu` in `csrc/kernels/gemm`, for GEMMs whose indices each have one stride.
+//! The configs of `vector.cu`, `tiny.cu` and `small.cu` in `csrc/kernels/gemm`, for GEMMs whose indices each have one stride.
 
 use std::fmt;
 
@@ -10,8 +10,8 @@ use crate::kernels::sizes::{
     Alignment, LONGEST_THREAD_SUM, TUNED_SMS, ceil_div, next_power_of_two, round_up,
 };
 use crate::sys::abi::plain_gemm::{
-    Divisor, Grid, Plain, PlainGemm, SMALL_PITCH, SMALL_TILE, SMALL_WARPS, SmallParams, VECTOR_THREADS,
-    VectorParams,
+    Divisor, Grid, Plain, PlainGemm, SMALL_PITCH, SMALL_TILE, SMALL_WARPS, SmallParams, TinyParams,
+    VECTOR_THREADS, VectorParams,
 };
 
 /// A problem of that kind, with every index merged into its first digit.
@@ -26,6 +26,7 @@ pub struct PlainProblem {
 enum Kernel {
     Vector(VectorParams),
     Small(SmallParams),
+    Tiny(TinyParams),
 }
 
 pub struct PlainConfig {
@@ -71,13 +72,16 @@ impl PlainProblem {
         (rows <= 8, rows <= most_rows || has_few_results)
     }
 
-    /// The same for `small`.
+    /// Whether `small` beats the kernels on wgmma, and whether it beats the others with large tiles.
     pub fn suits_small(&self) -> (bool, bool) {
         let (machine, [m, n, k]) = (self.problem.machine, self.problem.mnk());
-        let is_tiny = m.max(n) <= SMALL_TILE && k <= 128;
+        let (is_tiny, is_quick) = (m.max(n) <= SMALL_TILE && k <= 128, self.problem.products() <= 1 << 26);
         // Without tensor cores, the large tile wins only once it is half full on most SMs.
         let fills_no_card = m.min(n) <= SMALL_TILE || m * n * self.batches() <= 1 << 19 && k <= 2048;
-        (machine.kind != Kind::Double, is_tiny || !machine.has_tensor_cores() && fills_no_card)
+        match machine.has_tensor_cores() {
+            true => (is_tiny, is_tiny || is_quick),
+            false => (is_tiny || fills_no_card && is_quick, fills_no_card),
+        }
     }
 
     /// `tile` is a task's rows and columns, and a block of the grid takes `per_block` tasks.
@@ -148,7 +152,7 @@ impl PlainProblem {
             false => next_power_of_two(wanted).min(VECTOR_THREADS / next_power_of_two(n / columns).min(8)),
         };
         // A second launch must be worth its time.
-        let splits = if steps <= 32 * lanes { 1 } else { ceil_div(wanted, lanes) };
+        let splits = if steps <= 8 * lanes { 1 } else { ceil_div(wanted, lanes) };
         let per_block = VECTOR_THREADS / lanes;
         let threads = if is_k_major { [lanes, per_block] } else { [per_block, lanes] };
         let (gemm, split_k) = self.tasks([1, columns], splits, per_block, Grid::new(0, threads, 0))?;
@@ -158,7 +162,21 @@ impl PlainProblem {
         Some(self.config(Kernel::Vector(VectorParams { gemm, vector, is_k_major, stores_vectors }), split_k))
     }
 
+    /// For halves in matrices that fit one tile.
+    pub fn tiny_config(&self) -> Option<PlainConfig> {
+        let (GemmProblem { machine, a, b, out, .. }, [m, n, k]) = (self.problem, self.problem.mnk());
+        let is_near = [a.mn, a.k, b.mn, b.k, out.m, out.n].into_iter().all(|index| stride(index) < 1 << 23);
+        if machine.element_bytes() != 2 || m.max(n) > SMALL_TILE || k > 128 || !is_near {
+            return None;
+        }
+        let (gemm, _) = self.tasks([SMALL_TILE; 2], 1, SMALL_WARPS, Grid::new(0, [32, SMALL_WARPS], 0))?;
+        Some(self.config(Kernel::Tiny(TinyParams { gemm }), None))
+    }
+
     pub fn small_config(&self) -> Option<PlainConfig> {
+        if self.problem.machine.kind == Kind::Double {
+            return None;
+        }
         // A warp's lanes store along N.
         let own = self.swapped_if(self.problem.out.n.spacing() > self.problem.out.m.spacing());
         let [m, n, k] = own.problem.mnk();
@@ -180,8 +198,9 @@ impl PlainConfig {
     pub unsafe fn launch(&self, data: GemmData) -> Result<()> {
         let first_stage = |out, epilogue| {
             let mut kernel = self.kernel;
-            let (Kernel::Vector(VectorParams { gemm, .. }) | Kernel::Small(SmallParams { gemm, .. })) =
-                &mut kernel;
+            let (Kernel::Vector(VectorParams { gemm, .. })
+            | Kernel::Small(SmallParams { gemm, .. })
+            | Kernel::Tiny(TinyParams { gemm })) = &mut kernel;
             (gemm.a.data, gemm.b.data) = if self.is_swapped { (data.b, data.a) } else { (data.a, data.b) };
             (gemm.out.data, gemm.out.epilogue) = (out, epilogue);
             // SAFETY: the caller vouches for the tensors, and partial sums are allocated for this config.
@@ -189,6 +208,7 @@ impl PlainConfig {
                 match kernel {
                     Kernel::Vector(params) => params.launch(data.target),
                     Kernel::Small(params) => params.launch(data.target),
+                    Kernel::Tiny(params) => params.launch(data.target),
                 }
             }
         };
@@ -207,6 +227,7 @@ impl fmt::Display for PlainConfig {
             Kernel::Small(SmallParams { gemm, slices }) => {
                 write!(f, "small slices={slices} splits={}", gemm.splits.divisor)
             }
+            Kernel::Tiny(_) => f.write_str("tiny"),
         }
     }
 }

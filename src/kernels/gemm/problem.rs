@@ -69,13 +69,25 @@ pub struct GemmProblem {
     pub shift_border: Option<[i64; 2]>,
     /// Along M, N and the batch.
     pub bias_strides: [i32; 3],
+    /// Whether [`GemmData::sums`](super::GemmData::sums) is wanted.
+    pub wants_sums: bool,
     /// The addresses of `a`, `b` and `out`, modulo 16.
     pub(super) offsets: [i64; 3],
 }
 
 impl GemmProblem {
     pub fn new(machine: Machine, a: Operand, b: Operand, out: Output, batch: [i64; 2]) -> Self {
-        Self { machine, a, b, out, batch, shift_border: None, bias_strides: [0, 1, 0], offsets: [0; 3] }
+        Self {
+            machine,
+            a,
+            b,
+            out,
+            batch,
+            shift_border: None,
+            bias_strides: [0, 1, 0],
+            wants_sums: false,
+            offsets: [0; 3],
+        }
     }
 
     pub(super) fn mnk(&self) -> [i64; 3] {
@@ -86,6 +98,15 @@ impl GemmProblem {
     pub(super) fn is_tiny(&self) -> bool {
         let [m, n, k] = self.mnk();
         m * n <= 4096 / k
+    }
+
+    pub(super) fn products(&self) -> i64 {
+        self.mnk().into_iter().chain(self.batch).fold(1, i64::saturating_mul)
+    }
+
+    /// Whether wgmma can multiply its type, given operands that TMA can address.
+    pub(super) fn suits_wgmma(&self) -> bool {
+        self.machine.has_wgmma_for(self.mnk()[2])
     }
 
     /// The same GEMM with M and N exchanged.

@@ -239,10 +239,19 @@ impl Problem for DgradProblem {
 
     fn configs(&self, list: &mut Configs<DgradConfig>) {
         let [kind, size] = self.images.needs_of_tiles();
-        if list.admits("msd dgrad tiles", [kind, size, (self.fits_halo, "dilations up to 16")]) {
-            let channels = if self.channels <= 2 { self.channels } else { DGRAD_CHANNELS as i32 };
+        if list.admits(
+            "msd dgrad tiles",
+            [
+                kind,
+                size,
+                (self.fits_halo || self.images.volume.z_taps == 1, "2D images, or dilations up to 16"),
+            ],
+        ) {
+            // Beyond the halo, only the narrowest and the widest block are compiled, with single loads.
+            let (few, row_vector) = if self.fits_halo { (2, self.row_vector) } else { (1, 1) };
+            let channels = if self.channels <= few { self.channels } else { DGRAD_CHANNELS as i32 };
             list.offer(
-                loads(self.row_vector).map(|loads| DgradConfig { channels, loads }),
+                loads(row_vector).map(|loads| DgradConfig { channels, loads }),
                 "a block's channels share each staged slot",
             );
         }

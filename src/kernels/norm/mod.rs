@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::choice::choose;
 use super::copy::arranged;
-use super::sizes::Alignment;
+use super::sizes::{Alignment, partial_sum_sharers};
 use super::target::{Target, address, scratch};
 use crate::Result;
 use crate::sys::abi::norm::{
@@ -59,6 +59,8 @@ pub struct Forward<'a> {
     pub residual: Option<&'a Tensor>,
     pub output: &'a Tensor,
     pub training: bool,
+    /// For training on a GPU: partial sums of the values and of their squares, in f64 as `[split][channel][2]`.
+    pub sums: Option<&'a Tensor>,
     /// Training moves them.
     pub running: Option<Running<'a>>,
     /// Evaluation writes the mean, the variance and `1 / sqrt(variance + eps)` into these contiguous tensors.
@@ -143,10 +145,11 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
         sizes: settings.sizes,
         alignment: Alignment::of(addresses),
         is_backward: false,
-        sums: pass.training,
+        sums: pass.training && pass.sums.is_none(),
         maps: true,
     };
     let shared = Shared::new(&problem, settings, &x, pass.per_channel, 0)?;
+    let given_splits = pass.sums.map_or(0, |sums| sums.size()[0]);
     let [saved_mean, saved_var, saved_inverse] = pass.saved.map(PerChannel::of);
     // SAFETY: all tensors of the data's shape are dense in the layout, and `shared` owns the others.
     unsafe {
@@ -160,6 +163,9 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
             saved_mean,
             saved_var,
             saved_inverse,
+            given_sums: address(pass.sums),
+            given_splits: given_splits as i32,
+            given_sharers: partial_sum_sharers(settings.sizes[1], given_splits),
             training: pass.training.into(),
         }
         .launch(&target)

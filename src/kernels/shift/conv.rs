@@ -7,13 +7,13 @@ use std::fmt;
 use tch::Tensor;
 
 use crate::Result;
-use crate::kernels::Machine;
 use crate::kernels::choice::{Configs, Problem, choose};
 use crate::kernels::conv::{Conv, Geometry, Pass, Shifts};
 use crate::kernels::copy::arranged;
 use crate::kernels::gemm::{Index, Output, SplitK};
 use crate::kernels::sizes::{Alignment, TUNED_SMS, ceil_div, small};
 use crate::kernels::target::{Target, address};
+use crate::kernels::{Fusion, Machine};
 use crate::sys::abi::shift::{
     Divisor, Epilogue, MAX_CHANNELS, NchwParams, NhwcParams, PATCH_SIDE, TILE_CHANNELS, TILE_FILTERS,
 };
@@ -204,7 +204,7 @@ pub fn forward(
         (Conv::new(geometry, x, Some(shifts))?, arranged(geometry.layout, x)?, weight.f_contiguous()?);
     let config = choose(&problem(&conv, geometry, Pass::Forward, shifts, [&x, y, &weight]))?;
     if matches!(*config, ShiftConvConfig::Gather) {
-        return conv.forward(&x, &weight, bias, false, y);
+        return conv.forward(&x, &weight, Fusion::of_bias(bias), y).map(drop);
     }
     let bias = bias.map(Tensor::f_contiguous).transpose()?;
     // SAFETY: all are dense, with the geometry's sizes.
@@ -224,7 +224,7 @@ pub fn wgrad(geometry: Geometry, shifts: Shifts, [x, grad, gradient]: [&Tensor; 
     let (m, n, splits) = match *config {
         ShiftConvConfig::Nchw(params) => (filters, channels, params.splits),
         ShiftConvConfig::Nhwc(params) => (channels, filters, params.splits),
-        ShiftConvConfig::Gather => return conv.backward([&grad, &x, gradient], None, Some(gradient)),
+        ShiftConvConfig::Gather => return conv.wgrad(&x, &grad, gradient),
     };
     let split_k = SplitK::new(splits.into(), [1; 2], Output { m, n, batch: [0; 2] }, conv.machine.kind);
     // SAFETY: all are dense, with the geometry's sizes, and the partial sums are allocated for this config.

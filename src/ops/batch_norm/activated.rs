@@ -3,12 +3,14 @@
 use tch::Tensor;
 
 use super::BatchNormAct;
+use super::after_conv::AfterConv;
 use crate::dispatch::{Args, Operator, Value, exactly};
+use crate::kernels::Fusion;
 use crate::ops::conv_nd::check::ConvNdCall;
 use crate::ops::conv_nd::convolve;
 use crate::ops::{Builtin, panicking};
 use crate::tensor::check;
-use crate::{Activation, ConvOptions, Result};
+use crate::{Activation, ConvOptions, Result, Window};
 
 /// The settings of [`f_batch_norm_act`].
 #[derive(Debug, Clone, Copy)]
@@ -118,11 +120,25 @@ impl Operator for ConvBatchNorm {
             ["scale", "offset"].map(|name| check::parameter(args, name, conv.kind, conv.filters.into()));
         let (scale, offset, residual) = (scale?, offset?, conv.residual(args)?);
         super::check::check_count(&conv.output_shape, 1)?;
-        let options = BatchNormActOptions::default()
-            .eps(check::eps(args)?)
-            .channel_dim(conv.has_batch.into())
-            .activation(Activation::of(args)?);
-        let y = conv.delivered(&convolve(&conv, None, None, Activation::None)?)?;
+        let (eps, activation) = (check::eps(args)?, Activation::of(args)?);
+        if let (true, &[down, across]) = (conv.has_batch, &conv.slides[..]) {
+            let tensors = [Some(&conv.x), Some(conv.weight), scale, offset].map(Value::from);
+            let rest = [
+                conv.groups.into(),
+                eps.into(),
+                residual.into(),
+                activation.into(),
+                Value::None,
+                Value::None,
+                0.0.into(),
+            ];
+            let mut outputs = AfterConv::call(&Window::from([down, across]).among(tensors, rest))?;
+            outputs.truncate(3);
+            return Ok(outputs);
+        }
+        let options =
+            BatchNormActOptions::default().eps(eps).channel_dim(conv.has_batch.into()).activation(activation);
+        let y = conv.delivered(&convolve(&conv, Fusion::default())?)?;
         Ok(<[_; 3]>::from(f_batch_norm_act(&y, scale, offset, residual, options)?).into())
     }
 }

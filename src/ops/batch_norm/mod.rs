@@ -1,8 +1,10 @@
 //! Batch normalisation, with a residual and an activation.
 
 pub mod activated;
+pub mod after_conv;
 mod check;
 pub mod cpu;
+pub mod folded;
 mod gradients;
 mod operators;
 

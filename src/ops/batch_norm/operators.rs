@@ -37,6 +37,16 @@ impl Ending {
     }
 }
 
+/// Adds what the backward pass needs to find the activation's input.
+pub fn activation_needs(saves: Saves, activation: Activation, has_residual: bool) -> Saves {
+    match activation {
+        _ if activation == Activation::None || !has_residual => saves,
+        // The next layer keeps the output anyway, and that tells where a ReLU passed.
+        Activation::Relu => saves.output(0),
+        _ => saves.argument("residual"),
+    }
+}
+
 /// What the public operators share.
 #[derive(Clone, Copy)]
 struct Public {
@@ -92,6 +102,7 @@ impl Public {
             residual: args.tensor_if_declared("residual")?,
             output: &outputs[0],
             training,
+            sums: None,
             running: None,
             saved: if training { [None; 3] } else { [outputs.get(1), outputs.get(2), None] },
         };
@@ -101,12 +112,7 @@ impl Public {
     fn saves(self, args: &Args) -> Result<Saves> {
         let saves = Saves::nothing().argument("x").argument("weight").argument("bias");
         let has_residual = args.tensor_if_declared("residual")?.is_some();
-        let saves = match self.ending.activation(args)? {
-            activation if activation == Activation::None || !has_residual => saves,
-            // The next layer keeps the output anyway, and that tells where a ReLU passed.
-            Activation::Relu => saves.output(0),
-            _ => saves.argument("residual"),
-        };
+        let saves = activation_needs(saves, self.ending.activation(args)?, has_residual);
         let saves =
             if self.training { saves.output(1).output(2) } else { saves.argument("mean").argument("var") };
         let has_statistics = self.training || self.ending == Ending::Named;

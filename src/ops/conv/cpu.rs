@@ -6,25 +6,62 @@ use tch::{Kind, Tensor};
 
 use super::Gradients;
 use super::check::ConvCall;
-use crate::Result;
 use crate::dispatch::{Handle, Value};
 use crate::kernels::conv::Geometry;
+use crate::kernels::{FoldedNorm, Fusion};
 use crate::sys::abi::index::Axis;
 use crate::tensor::check::{LONGEST_F32_SUM, widened, widened_for_sum};
+use crate::tensor::host::{self, Real, Values, with_real};
 use crate::tensor::window::Window;
+use crate::{Activation, Result};
 
-pub fn forward(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, output: &mut Tensor) -> Result<()> {
+pub fn forward(conv: &ConvCall, fusion: Fusion, output: &mut Tensor) -> Result<()> {
     let terms = conv.geometry()?.channels * conv.kernel[0] * conv.kernel[1];
     let (Window { stride, padding, dilation }, wide) = (conv.window, |tensor| widened_for_sum(tensor, terms));
     let y = wide(conv.x)?.f_conv2d(
         &wide(conv.weight)?,
-        bias.map(wide).transpose()?,
+        fusion.bias.map(wide).transpose()?,
         stride,
         padding,
         dilation,
         conv.groups,
     )?;
-    Ok(output.f_copy_(&if relu { y.f_relu()? } else { y })?)
+    end(&y, fusion, output)
+}
+
+/// Takes a convolution with its bias through the rest of the fusion.
+pub fn end(sum: &Tensor, fusion: Fusion, y: &mut Tensor) -> Result<()> {
+    let normalised = |FoldedNorm { per_channel, eps }| {
+        let [weight, bias, mean, var] =
+            per_channel.map(|values| values.map(|values| values.f_to_kind(sum.kind())).transpose());
+        Ok::<_, crate::Error>(sum.f_batch_norm(weight?, bias?, mean?, var?, false, 0.0, eps, false)?)
+    };
+    let sum = fusion.norm.map_or_else(|| Ok(sum.shallow_clone()), normalised)?;
+    let sum = fusion.residual.into_iter().try_fold(sum, |sum, residual| sum.f_add(residual))?;
+    match fusion.activation {
+        Activation::None => Ok(y.f_copy_(&sum)?),
+        Activation::Relu => Ok(y.f_copy_(&sum.f_relu()?)?),
+        activation => with_real!(y.f_kind()?, activate(activation, &sum, y, fusion.slope)),
+    }
+}
+
+fn activate<F: Real>(
+    activation: Activation,
+    input: &Tensor,
+    y: &mut Tensor,
+    slope: Option<&Tensor>,
+) -> Result<()> {
+    let input = Values::<F>::of(input)?;
+    let map = |output: &mut Tensor, function: &dyn Fn(F) -> F| {
+        host::fill(output, |values: &mut [F]| {
+            values.iter_mut().zip(input.iter()).for_each(|(value, &own)| *value = function(own));
+            Ok(())
+        })
+    };
+    slope
+        .map(|slope| map(&mut slope.shallow_clone(), &|own| activation.backpropagate(F::one(), own)))
+        .transpose()?;
+    map(y, &|own| activation.apply(own))
 }
 
 /// libtorch's gradient of x for an `index` of 0, and of the weight for 1.

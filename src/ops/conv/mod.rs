@@ -6,17 +6,17 @@ pub mod cpu;
 use check::ConvCall;
 use tch::{Kind, Tensor};
 
-use super::map::derivative::through_relu;
+use super::conv_nd::epilogue::through_relu;
 use super::{Builtin, panicking};
-use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Saves, empty, sizes};
 use crate::kernels::conv::Conv;
-use crate::kernels::{depthwise, elementwise};
+use crate::kernels::{Fusion, depthwise, elementwise};
 use crate::tensor::check::has_kind_and_shape;
 use crate::tensor::layout::Layout;
 use crate::tensor::views::followed_by_axes;
-use crate::tensor::wanted::{self, Wanted};
+use crate::tensor::wanted;
 use crate::tensor::window::Window;
+use crate::{Activation, Result};
 
 /// The settings of [`f_conv2d`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,22 +113,39 @@ fn forward(
     groups: Option<i64>,
     relu: bool,
     y: &mut Tensor,
-    compute: fn(&ConvCall, Option<&Tensor>, bool, &mut Tensor) -> Result<()>,
+    compute: fn(&ConvCall, Fusion, &mut Tensor) -> Result<()>,
 ) -> Result<()> {
-    with_call(args, groups, |conv, bias| compute(conv, bias, relu, batch_of_one(y)?.as_mut().unwrap_or(y)))
+    let activation = if relu { Activation::Relu } else { Activation::None };
+    with_call(args, groups, |conv, bias| {
+        compute(conv, Fusion { activation, ..Fusion::of_bias(bias) }, batch_of_one(y)?.as_mut().unwrap_or(y))
+    })
 }
 
-fn first_derivative(pass: &mut Backward, grad: &Tensor, groups: Option<i64>) -> Result<()> {
-    let (args, wanted) = (pass.args(), Wanted::by(pass, ["x", "weight", "bias"])?);
+fn first_derivative(pass: &mut Backward, groups: Option<i64>, relu: bool) -> Result<()> {
     let batched =
-        |image: &Tensor| Ok::<_, crate::Error>(batch_of_one(image)?.as_ref().unwrap_or(image).into());
-    let tensors = [batched(grad)?, batched(args.tensor("x")?)?, args.tensor("weight")?.into()];
-    let mut gradients =
-        ConvBackward::call(&Window::of(args)?.among(tensors, [groups.into(), wanted.flags()]))?;
-    if grad.dim() == 3 && pass.needs("x")? {
-        gradients[0] = gradients[0].f_squeeze_dim(0)?;
+        |image: &Tensor| Ok::<_, crate::Error>(batch_of_one(image)?.unwrap_or_else(|| image.shallow_clone()));
+    let (args, grad, needs_bias) = (pass.args(), batched(pass.grad(0)?)?, pass.needs("bias")?);
+    let (grad, by_bias) =
+        if relu { through_relu(&batched(pass.output(0)?)?, &grad, needs_bias)? } else { (grad, None) };
+    let (x, needed) = (args.tensor("x")?, [pass.needs("x")?, pass.needs("weight")?, needs_bias && !relu]);
+    let tensors = [&grad, &batched(x)?, args.tensor("weight")?];
+    let [by_x, by_weight, summed] =
+        wanted::placed(needed, gradients(tensors, Window::of(args)?, groups, needed)?);
+    let by_x = by_x.map(|by_x| Ok(if x.dim() == 3 { by_x.f_squeeze_dim(0)? } else { by_x }));
+    set_some(pass, [("x", by_x), ("weight", by_weight.map(Ok)), ("bias", by_bias.or(summed).map(Ok))])
+}
+
+/// Those of x, the weight and the bias that are `needed`.
+pub(super) fn gradients(
+    grad_x_weight: [&Tensor; 3],
+    window: Window,
+    groups: Option<i64>,
+    needed: [bool; 3],
+) -> Result<Vec<Tensor>> {
+    if needed == [false; 3] {
+        return Ok(vec![]);
     }
-    wanted.deliver(pass, gradients)
+    ConvBackward::call(&window.among(grad_x_weight.map(Into::into), [groups.into(), wanted::flags(&needed)]))
 }
 
 /// The gradient of x for an `index` of 0, and of the weight for 1.
@@ -138,8 +155,7 @@ pub(super) fn one_gradient(
     groups: Option<i64>,
     index: usize,
 ) -> Result<Tensor> {
-    let wanted = wanted::flags(&[index == 0, index == 1, false]);
-    ConvBackward::call_one(&window.among(grad_x_weight.map(Into::into), [groups.into(), wanted]))
+    Ok(gradients(grad_x_weight, window, groups, [index == 0, index == 1, false])?.remove(0))
 }
 
 pub(super) fn bias_gradient(grad: &Tensor) -> Result<Tensor> {
@@ -155,7 +171,7 @@ pub(super) fn set_some<const N: usize>(
         .try_for_each(|(name, gradient)| gradient.map_or(Ok(()), |gradient| pass.set(name, gradient?)))
 }
 
-fn dense_launches(conv: &ConvCall) -> Result<Conv<'static>> {
+pub(super) fn dense_launches(conv: &ConvCall) -> Result<Conv<'static>> {
     let mut launches = Conv::new(conv.geometry()?, conv.x, None)?;
     if let Some(allows_tf32) = conv.allows_tf32 {
         launches.machine.is_tf32 = allows_tf32 && conv.kind == Kind::Float;
@@ -163,15 +179,15 @@ fn dense_launches(conv: &ConvCall) -> Result<Conv<'static>> {
     Ok(launches)
 }
 
-pub fn forward_on_cuda(conv: &ConvCall, bias: Option<&Tensor>, relu: bool, y: &mut Tensor) -> Result<()> {
+pub fn forward_on_cuda(conv: &ConvCall, fusion: Fusion, y: &mut Tensor) -> Result<()> {
     if y.numel() == 0 {
         return Ok(());
     }
-    if !conv.is_depthwise {
-        return dense_launches(conv)?.forward(conv.x, conv.weight, bias, relu, y);
+
+    match conv.is_depthwise {
+        true => depthwise::forward(&conv.geometry()?.into(), false, [conv.x, conv.weight], fusion, y),
+        false => dense_launches(conv)?.forward(conv.x, conv.weight, fusion, y).map(drop),
     }
-    depthwise::forward(&conv.geometry()?.into(), false, [conv.x, conv.weight], bias, y)?;
-    if relu { elementwise::apply("relu(a)", y, y) } else { Ok(()) }
 }
 
 pub fn backward_on_cuda(conv: &ConvCall, grad: &Tensor, gradients: Gradients) -> Result<()> {
@@ -183,7 +199,10 @@ pub fn backward_on_cuda(conv: &ConvCall, grad: &Tensor, gradients: Gradients) ->
     if let Some(by_bias) = by_bias {
         elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
     }
-    dense_launches(conv)?.backward(tensors, by_x, by_weight)
+    // Where both passes take one layout, they share one copy.
+    let launches = dense_launches(conv)?;
+    let arranged = by_x.map(|by_x| launches.dgrad(grad, conv.weight, None, by_x)).transpose()?;
+    by_weight.map_or(Ok(()), |by_weight| launches.wgrad(conv.x, arranged.as_ref().unwrap_or(grad), by_weight))
 }
 
 pub struct Conv2d;
@@ -211,13 +230,7 @@ impl Operator for Conv2d {
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        let (grad, groups) = (pass.grad(0)?, pass.args().int("groups")?);
-        let grad = if pass.args().bool("relu")? {
-            through_relu(pass.output(0)?, grad)?
-        } else {
-            grad.shallow_clone()
-        };
-        first_derivative(pass, &grad, Some(groups))
+        first_derivative(pass, Some(pass.args().int("groups")?), pass.args().bool("relu")?)
     }
 }
 
@@ -245,8 +258,7 @@ impl Operator for Depthwise {
     }
 
     fn backward(pass: &mut Backward) -> Result<()> {
-        let grad = pass.grad(0)?.shallow_clone();
-        first_derivative(pass, &grad, None)
+        first_derivative(pass, None, false)
     }
 }
 

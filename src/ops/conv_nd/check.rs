@@ -172,11 +172,12 @@ impl<'a> ConvNdCall<'a> {
         [0, 1, 2, 3].map(|list| self.slides.iter().map(|slide| values(slide)[list]).collect())
     }
 
-    /// For the kernels. It fixes symbolic sizes, and so is not for a shape rule.
-    pub fn depthwise_shape(&self) -> Result<Shape> {
-        let (mut axes, multiplier) = ([Axis::untouched(1); 3], self.filters / self.groups);
-        let taps = self.slides.iter().fold(multiplier, |taps, slide| taps.saturating_mul(slide.kernel));
-        require!(taps <= MAX_COUNT, "weight", "at most {MAX_COUNT} values for each channel", taps);
+    /// For the kernels; if transposed, that of the convolution whose dgrad it is. It fixes symbolic sizes, and so is not for a shape rule.
+    pub fn shape(&self) -> Result<Shape> {
+        let (mut axes, [from, to]) =
+            ([Axis::untouched(1); 3], [self.channels, self.filters].map(|all| all / self.groups));
+        let taps = self.slides.iter().fold(from.max(to), |taps, slide| taps.saturating_mul(slide.kernel));
+        require!(taps <= MAX_COUNT, "weight", "at most {MAX_COUNT} values for each channel and filter", taps);
         let sides = sizes(&self.x)?;
         for (i, slide) in self.slides.iter().enumerate() {
             let (from, to) = (sides[2 + i].get()?, self.output_shape[2 + i].get()?);
@@ -188,7 +189,7 @@ impl<'a> ConvNdCall<'a> {
             axes[3 - self.slides.len() + i] = Axis { size, kernel, stride, padding, dilation, outputs };
         }
         let ([depth, axes @ ..], batch) = (axes, sides[0].get()?);
-        let (channels, filters) = if self.is_transposed { (multiplier, 1) } else { (1, multiplier) };
+        let (channels, filters) = if self.is_transposed { (to, from) } else { (from, to) };
         Ok(Shape {
             geometry: Geometry { batch, groups: self.groups, channels, filters, axes, layout: self.layout },
             depth,

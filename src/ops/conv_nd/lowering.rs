@@ -4,85 +4,100 @@
 use tch::Tensor;
 
 use super::check::{ConvNdCall, Slide};
-use crate::dispatch::{Dim, empty, sizes};
+use super::fused::Form;
+use crate::dispatch::{Dim, sizes};
+use crate::kernels::Fusion;
 use crate::ops::Builtin;
-use crate::ops::conv::{f_conv2d, one_gradient};
 use crate::ops::im2col::{Col2im, f_im2col};
+use crate::ops::primitives::arithmetic::f_add;
+use crate::ops::primitives::movement::f_permute;
+use crate::tensor::check::widened;
 use crate::tensor::layout::Layout;
-use crate::tensor::views::{expand, followed_by_axes, unflatten};
-use crate::{Conv2dOptions, Result, Window};
+use crate::tensor::views::{followed_by_axes, unflatten};
+use crate::{Result, Window};
 
-/// The window within one image or slice.
-fn planar_window(conv: &ConvNdCall) -> Window {
-    match conv.slides[..] {
-        [.., down, across] => Window::from([down, across]),
-        _ => Window::from([Slide::NONE, conv.slides[0]]),
-    }
-}
-
-/// Runs a 2D convolution on images, or on lines.
-fn on_images(
-    [x, weight]: [&Tensor; 2],
-    convolve: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor>,
-) -> Result<Tensor> {
-    if x.dim() == 4 {
-        return convolve(x, weight);
-    }
-    Ok(convolve(&x.f_unsqueeze(2)?, &weight.f_unsqueeze(2)?)?.f_squeeze_dim(2)?)
-}
-
-/// In 1D and 2D. The tensors here and below are the call's, or their copies in a wider type.
-pub fn planar(
-    conv: &ConvNdCall,
-    x_weight: [&Tensor; 2],
-    bias: Option<&Tensor>,
-    relu: bool,
-) -> Result<Tensor> {
-    let options = Conv2dOptions { window: planar_window(conv), groups: conv.groups, relu };
-    on_images(x_weight, |x, weight| f_conv2d(x, weight, bias, options))
-}
-
-pub fn volumetric(conv: &ConvNdCall, [x, weight]: [&Tensor; 2]) -> Result<Tensor> {
-    let (depth, window_2d, shape) = (conv.slides[0], planar_window(conv), sizes(x)?);
-    // [N, C, kd, 1, D', H * W], and then [N * D', C * kd, H, W].
-    let columns = f_im2col(&x.f_flatten(3, 4)?, [depth.kernel, 1], Window::from([depth, Slide::NONE]))?;
-    let slices = columns.f_flatten(1, 3)?.f_transpose(1, 2)?.f_flatten(0, 1)?;
-    let slices = unflatten(&slices, 2, &shape[3..])?;
-    let options = Conv2dOptions { window: window_2d, groups: conv.groups, relu: false };
-    let y = f_conv2d(&slices, &weight.f_flatten(1, 2)?, None, options)?;
-    Ok(unflatten(&y, 0, &[shape[0].clone(), conv.output_shape[2].clone()])?.f_transpose(1, 2)?)
-}
-
-/// The input's gradient of the 2D convolution that `x` could have come from.
-fn transposed_images(conv: &ConvNdCall, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    let (shape, kind, each) = (sizes(x)?, x.f_kind()?, sizes(weight)?[1].get()?);
-    let filters = Dim::from(each) * conv.groups;
-    let [height, width] = match &conv.output_shape[2..] {
-        [.., height, width] => [height.clone(), width.clone()],
-        line => [1.into(), line[0].clone()],
+/// Convolves images or lines, by the call's window within one slice. An output padding counts only up to the stride.
+pub fn planar(conv: &ConvNdCall, [x, weight]: [&Tensor; 2], fusion: Fusion) -> Result<Tensor> {
+    let slides = match conv.slides[..] {
+        [.., down, across] => [down, across],
+        _ => [Slide::NONE, conv.slides[0]],
     };
-    // Only the shape and the layout of that convolution's input are read, so it needs no memory.
-    let distinct = if conv.layout == Layout::ChannelsLast { filters.clone() } else { 1.into() };
-    let unread = followed_by_axes(&empty(x, &[distinct], kind)?, 2)?;
-    let unread = expand(&unread, &[shape[0].clone(), filters, height, width])?;
-    one_gradient([x, &unread, weight], planar_window(conv), Some(conv.groups), 0)
+    let values =
+        |slide: Slide| [slide.stride, slide.padding, slide.output_padding % slide.stride, slide.dilation];
+    let lists = [0, 1, 2, 3].map(|list| slides.map(|slide| values(slide)[list]).to_vec());
+    let form = Form { lists, groups: conv.groups, is_transposed: conv.is_transposed };
+    if x.dim() == 4 {
+        return form.convolve([x, weight], fusion);
+    }
+    let residual = fusion.residual.map(|residual| residual.f_unsqueeze(2)).transpose()?;
+    let fusion = Fusion { residual: residual.as_ref(), ..fusion };
+    Ok(form.convolve([&x.f_unsqueeze(2)?, &weight.f_unsqueeze(2)?], fusion)?.f_squeeze_dim(2)?)
 }
 
-pub fn transposed(conv: &ConvNdCall, [x, weight]: [&Tensor; 2]) -> Result<Tensor> {
+/// `[N, C, D, H, W]` as `[N * D, C, H, W]`.
+fn slices_of(volume: &Tensor) -> Result<Tensor> {
+    Ok(volume.f_transpose(1, 2)?.f_flatten(0, 1)?)
+}
+
+/// The slices under each window along the depth, as the channels of one image in the call's layout; and the weight for
+/// those. In channels-last a group's channels stay together, so that they are copied as vectors.
+fn stacked_slices(conv: &ConvNdCall) -> Result<[Tensor; 2]> {
+    let (depth, shape) = (conv.slides[0], sizes(&conv.x)?);
+    let columns_of = |rows: &Tensor| f_im2col(rows, [depth.kernel, 1], Window::from([depth, Slide::NONE]));
+    if [depth.kernel, depth.stride, depth.padding] == [1, 1, 0] {
+        return Ok([slices_of(&conv.x)?, conv.weight.f_squeeze_dim(2)?]);
+    }
+    if conv.layout == Layout::Contiguous {
+        // [N, C * kd, D', H * W]
+        let columns = columns_of(&conv.x.f_flatten(3, 4)?)?.f_flatten(1, 3)?;
+        let slices = f_permute(&columns, &[0, 2, 1, 3])?.f_flatten(0, 1)?;
+        return Ok([unflatten(&slices, 2, &shape[3..])?, conv.weight.f_flatten(1, 2)?]);
+    }
+    // [N, kd, D', H * W, groups, C / groups]
+    let columns = columns_of(&conv.x.f_movedim(1, -1)?.f_flatten(2, 4)?.f_unsqueeze(1)?)?.f_flatten(1, 3)?;
+    let columns = unflatten(
+        &columns,
+        3,
+        &[&shape[3] * &shape[4], conv.groups.into(), (conv.channels / conv.groups).into()],
+    )?;
+    let slices = f_permute(&columns, &[0, 2, 3, 4, 1, 5])?.f_flatten(3, 5)?.f_flatten(0, 1)?;
+    Ok([
+        unflatten(&slices, 1, &shape[3..])?.f_movedim(-1, 1)?,
+        conv.weight.f_transpose(1, 2)?.f_flatten(1, 2)?,
+    ])
+}
+
+pub fn volumetric(conv: &ConvNdCall, fusion: Fusion) -> Result<Tensor> {
+    let residual = fusion.residual.map(slices_of).transpose()?;
+    let y = planar(conv, stacked_slices(conv)?.each_ref(), Fusion { residual: residual.as_ref(), ..fusion })?;
+    Ok(unflatten(&y, 0, &[conv.output_shape[0].clone(), conv.output_shape[2].clone()])?.f_transpose(1, 2)?)
+}
+
+pub fn transposed(conv: &ConvNdCall, bias: Option<&Tensor>) -> Result<Tensor> {
     // An output padding of a stride or more makes room for more windows, which get zeros.
     let ends: Vec<_> =
         conv.slides.iter().rev().flat_map(|axis| [0, axis.output_padding / axis.stride]).collect();
-    let x = if ends.iter().any(|&end| end > 0) { x.f_constant_pad_nd(ends)? } else { x.shallow_clone() };
+    let x = if ends.iter().any(|&end| end > 0) {
+        conv.x.f_constant_pad_nd(ends)?
+    } else {
+        conv.x.shallow_clone()
+    };
     let [depth, _, _] = conv.slides[..] else {
-        return on_images([&x, weight], |x, weight| transposed_images(conv, x, weight));
+        return planar(conv, [&x, conv.weight], Fusion::of_bias(bias));
+    };
+    // Where col2im adds slices, it does so in f32, so that the result is rounded once.
+    let own = |tensor: &Tensor| {
+        if depth.kernel > depth.stride { widened(tensor) } else { Ok(tensor.shallow_clone()) }
     };
     let (shape, output) = (sizes(&x)?, &conv.output_shape);
     // [N * D, filters * kd, H', W'], and then [N, filters, kd, 1, D, H' * W'].
-    let slices = transposed_images(conv, &x.f_transpose(1, 2)?.f_flatten(0, 1)?, &weight.f_flatten(1, 2)?)?;
+    let slices =
+        planar(conv, [&slices_of(&own(&x)?)?, &own(conv.weight)?.f_flatten(1, 2)?], Fusion::default())?;
     let columns = unflatten(&slices.f_flatten(2, 3)?, 0, &[shape[0].clone(), shape[2].clone()])?;
     let columns = unflatten(&columns.f_transpose(1, 2)?, 1, &[conv.filters, depth.kernel, 1].map(Dim::from))?;
     let size = [output[2].clone(), &output[3] * &output[4]];
     let y =
         Col2im::call_one(&Window::from([depth, Slide::NONE]).among([columns.into(), size[..].into()], []))?;
-    unflatten(&y, 3, &output[3..])
+    let y = unflatten(&y, 3, &output[3..])?;
+    bias.into_iter().try_fold(y, |y, bias| f_add(&y, &followed_by_axes(&own(bias)?, 3)?))
 }

@@ -1,20 +1,21 @@
-//! Convolutions and transposed convolutions in 1D, 2D and 3D, as composites of the depthwise and the 2D operators.
+//! Convolutions and transposed convolutions in 1D, 2D and 3D, as composites of the operator in `fused.rs`.
 
 pub mod check;
+pub mod cpu;
 pub mod depthwise;
-mod epilogue;
+pub mod epilogue;
+pub mod fused;
 mod lowering;
 mod options;
 
 use check::ConvNdCall;
-use depthwise::Form;
+use fused::Form;
 pub use options::{ConvOptions, ConvTransposeOptions};
 use tch::Tensor;
 
 use super::{Builtin, panicking};
 use crate::dispatch::{Args, Operator, Value};
-use crate::tensor::check::widened;
-use crate::tensor::views::followed_by_axes;
+use crate::kernels::Fusion;
 use crate::{Activation, Result};
 
 /// `activation(x ⋆ weight + bias + residual)`, where `⋆` is tch's `conv1d`, `conv2d` or `conv3d`.
@@ -73,37 +74,13 @@ pub fn f_conv_transpose(
 }
 panicking!(conv_transpose = f_conv_transpose(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: &ConvTransposeOptions) -> Tensor);
 
-/// For an operator of several kernels. They run in f32 beside halves, so that results and gradients are rounded once.
-fn in_steps(
-    conv: &ConvNdCall,
-    convolve: impl FnOnce([&Tensor; 2]) -> Result<Tensor>,
-    [bias, residual]: [Option<&Tensor>; 2],
-    activation: Activation,
-) -> Result<Tensor> {
-    let y = convolve([&widened(&conv.x)?, &widened(conv.weight)?])?;
-    let bias = bias.map(|bias| followed_by_axes(bias, conv.slides.len())).transpose()?;
-    epilogue::activated_sum(activation, y, [bias.as_ref(), residual])
-}
-
 /// With a batch axis, and perhaps in a wider type or another layout than the caller's.
-pub(super) fn convolve(
-    conv: &ConvNdCall,
-    bias: Option<&Tensor>,
-    residual: Option<&Tensor>,
-    activation: Activation,
-) -> Result<Tensor> {
-    let own = [&conv.x, conv.weight];
-    let bare = |tensors: [&Tensor; 2]| match conv.slides.len() {
-        3 if conv.is_depthwise() => Form::of(conv).convolve(tensors, None),
-        3 => lowering::volumetric(conv, tensors),
-        _ => lowering::planar(conv, tensors, None, false),
-    };
-    match (conv.slides.len(), residual, activation) {
-        (3, None, Activation::None) if conv.is_depthwise() => Form::of(conv).convolve(own, bias),
-        (1 | 2, None, Activation::None | Activation::Relu) => {
-            lowering::planar(conv, own, bias, activation == Activation::Relu)
-        }
-        _ => in_steps(conv, bare, [bias, residual], activation),
+pub(super) fn convolve(conv: &ConvNdCall, fusion: Fusion) -> Result<Tensor> {
+    match conv.slides.len() {
+        _ if conv.is_depthwise() => Form::of(conv).convolve([&conv.x, conv.weight], fusion),
+        _ if conv.is_transposed => lowering::transposed(conv, fusion.bias),
+        3 => lowering::volumetric(conv, fusion),
+        _ => lowering::planar(conv, [&conv.x, conv.weight], fusion),
     }
 }
 
@@ -116,8 +93,12 @@ impl Operator for Conv {
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let conv = ConvNdCall::of(args, false)?;
-        let y = convolve(&conv, conv.bias(args)?, conv.residual(args)?, Activation::of(args)?)?;
-        Ok(vec![conv.delivered(&y)?])
+        let (bias, residual, activation) = (conv.bias(args)?, conv.residual(args)?, Activation::of(args)?);
+        let batched =
+            residual.filter(|_| !conv.has_batch).map(|residual| residual.f_unsqueeze(0)).transpose()?;
+        let fusion =
+            Fusion { bias, residual: batched.as_ref().or(residual), activation, ..Fusion::default() };
+        Ok(vec![conv.delivered(&convolve(&conv, fusion)?)?])
     }
 }
 
@@ -130,14 +111,6 @@ impl Operator for ConvTranspose {
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let conv = ConvNdCall::of(args, true)?;
-        let bias = conv.bias(args)?;
-        let y = if conv.is_depthwise() {
-            Form::of(&conv).convolve([&conv.x, conv.weight], bias)?
-        } else if bias.is_some() || conv.slides.len() == 3 {
-            in_steps(&conv, |wide| lowering::transposed(&conv, wide), [bias, None], Activation::None)?
-        } else {
-            lowering::transposed(&conv, [&conv.x, conv.weight])?
-        };
-        Ok(vec![conv.delivered(&y)?])
+        Ok(vec![conv.delivered(&convolve(&conv, Fusion::of_bias(conv.bias(args)?))?)?])
     }
 }

@@ -61,6 +61,12 @@ impl ConvOptions {
     pub(crate) fn geometry(&self) -> [Value; 4] {
         [self.stride[..].into(), self.padding[..].into(), self.dilation[..].into(), self.groups.into()]
     }
+
+    /// The same for an operator that takes pairs. The lists must have been checked for two axes.
+    pub(crate) fn planar_geometry(&self) -> [Value; 4] {
+        let pair = |values: &[i64]| Value::from([values[0], values[values.len() - 1]]);
+        [pair(&self.stride), pair(&self.padding), pair(&self.dilation), self.groups.into()]
+    }
 }
 
 /// The settings of [`f_conv_transpose`](crate::f_conv_transpose). A list has one number for each spatial axis, or

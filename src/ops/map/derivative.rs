@@ -10,8 +10,8 @@ use crate::error::require;
 use crate::expression::{Form, Recipe, Reduction};
 use crate::kernels::elementwise;
 use crate::ops::Builtin;
-use crate::tensor::check;
 use crate::tensor::layout::Layout;
+use crate::tensor::{check, wanted};
 
 /// One more derivative: `wanted` has a flag per input at each order so far, one order after the other.
 fn next(mut arguments: Vec<Value>, needed: &[bool]) -> Result<Vec<Option<Tensor>>> {
@@ -49,10 +49,16 @@ pub fn first(
     next([expression.into(), list(&inputs)].into_iter().chain(settings).collect(), &needed)
 }
 
-/// `grad` where the result `y` of a ReLU is not 0.
-pub fn through_relu(y: &Tensor, grad: &Tensor) -> Result<Tensor> {
-    let (inputs, no_axes) = (list(&[&y.f_detach()?, grad]), Value::Ints(vec![]));
-    Gradient::call_one(&["relu(a)".into(), inputs, 1.into(), "sum".into(), no_axes, [1].into()])
+/// Takes `grad` back through an expression, to the flagged ones of its inputs.
+pub fn gradients_of(
+    expression: &str,
+    inputs: &[&Tensor],
+    grad: &Tensor,
+    flags: &[bool],
+) -> Result<Vec<Tensor>> {
+    let (tensors, count, no_axes) =
+        (list(&[inputs, &[grad]].concat()), inputs.len() as i64, Value::Ints(vec![]));
+    Gradient::call(&[expression.into(), tensors, count.into(), "sum".into(), no_axes, wanted::flags(flags)])
 }
 
 /// Counts the values that equal a maximum or minimum, which is the last input.

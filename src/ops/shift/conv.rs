@@ -6,6 +6,7 @@ use super::{Moves, Shift};
 use crate::Result;
 use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty, shape};
 use crate::error::require;
+use crate::kernels::Fusion;
 use crate::kernels::conv::{Geometry, Shifts};
 use crate::kernels::shift::conv as kernels;
 use crate::ops::conv::check::ConvCall;
@@ -129,7 +130,7 @@ impl Operator for ShiftConv {
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         ShiftConvCall::of(args)?.on_cpu(|checked| {
-            conv::cpu::forward(checked, args.optional_tensor("bias")?, false, &mut outputs[0])
+            conv::cpu::forward(checked, Fusion::of_bias(args.optional_tensor("bias")?), &mut outputs[0])
         })
     }
 

@@ -141,6 +141,18 @@ table! {
         batch_norm_middle_axis = batch_norm(&[3, 6, 5, 4, 2], 3, "");
         batch_norm_rank_9 = batch_norm(&[2, 3, 2, 2, 2, 2, 2, 2, 2], 1, "affine");
         batch_norm_act_7 = batch_norm_act(&[37, 24, 7, 7], 1, "affine silu");
+        conv_wide_gelu = conv(&[2, 72, 9, 16], 136, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu");
+        conv_dense_relu6 = conv(&[2, 40, 11, 13], 75, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
+        conv_groups_hardswish = conv(&[2, 32, 9, 12], 32, geometry(&[[3, 2, 1, 1]; 2], 4), "bias hardswish");
+        conv_depthwise_silu = conv(&[2, 12, 11, 16], 12, geometry(&[[3, 1, 1, 1]; 2], 12), "bias residual silu");
+        conv_3d_vectors = conv(&[2, 16, 4, 5, 6], 16, geometry(&[[3, 1, 1, 1]; 3], 2), "bias residual relu");
+        conv_3d_flat = conv(&[2, 8, 3, 5, 6], 8, geometry(&[[1, 1, 0, 1], [3, 1, 1, 1], [3, 1, 1, 1]], 1), "silu");
+        conv_batch_norm_dense = conv_batch_norm(&[3, 64, 11, 9], 104, geometry(&[[3, 1, 1, 1]; 2], 1), "affine residual");
+        conv_batch_norm_line = conv_batch_norm(&[3, 8, 40], 8, geometry(&[[3, 1, 1, 1]], 1), "affine gelu");
+        conv_transpose_up = conv_transpose(&[2, 48, 7, 9], 40, geometry(&[[2, 2, 0, 1]; 2], 1), true);
+        conv_transpose_gaps = conv_transpose(&[2, 80, 5, 6], 80, geometry(&[[2, 3, 0, 1, 1], [3, 2, 1, 1, 1]], 2), true);
+        conv_transpose_up_3d = conv_transpose(&[2, 16, 3, 4, 5], 8, geometry(&[[2, 2, 0, 1]; 3], 1), true);
+        conv2d_filter_bank = conv2d(&[2, 1, 1, 900], 72, [1, 251], Default::default(), 1, "bias");
         conv2d_dense = conv2d(&[3, 64, 14, 14], 64, [3, 3], window([1, 1], [1, 1], [1, 1]), 1, "bias relu");
         conv2d_odd_at_stride_2 = conv2d_same(&[2, 72, 15, 13], 136, 3, 2, 1);
         conv2d_unequal_strides = conv2d(&[2, 40, 17, 19], 48, [3, 2], window([3, 2], [4, 0], [2, 3]), 1, "");
@@ -178,6 +190,10 @@ table! {
         depthwise_1d_3 = conv(&[5, 6, 72], 6, geometry(&[[3, 1, 1, 1]], 6), "bias");
         depthwise_1d_31 = conv(&[9, 16, 150], 16, geometry(&[[31, 1, 15, 1]], 16), "bias");
         depthwise_3d_3 = conv(&[2, 12, 7, 10, 14], 12, geometry(&[[3, 1, 1, 1]; 3], 12), "bias");
+        depthwise_3d_vectors = conv(&[2, 3, 9, 13, 24], 3, geometry(&[[3, 1, 0, 1], [3, 1, 2, 1], [3, 1, 1, 1]], 3), "bias relu6");
+        depthwise_3d_5 = conv(&[3, 2, 7, 11, 16], 2, geometry(&[[5, 1, 2, 1]; 3], 2), "bias");
+        depthwise_3d_strides = conv(&[2, 8, 9, 7, 10], 8, geometry(&[[4, 2, 2, 1], [3, 2, 1, 1], [3, 2, 1, 1]], 8), "bias");
+        depthwise_column = depthwise(&[2, 8, 31, 9], 1, [11, 1], window([1, 1], [7, 0], [2, 1]), true);
         depthwise_3d_phases = conv(&[2, 4, 9, 11, 13], 8, geometry(&[[5, 2, 2, 1], [3, 3, 2, 2], [4, 2, 3, 2]], 4), "");
         depthwise_up_3 = conv_transpose(&[2, 8, 9, 12], 8, geometry(&[[3, 2, 1, 1, 1]; 2], 8), true);
         depthwise_up_4 = conv_transpose(&[2, 16, 9, 12], 16, geometry(&[[4, 2, 1, 1]; 2], 16), true);
@@ -299,6 +315,7 @@ table! {
     }
     large_fixed {
         amax_channels = reduction("amax", &[33, 5, 40, 72], &[0, -1, 2], false);
+        matmul_unaligned = matmul(&[3, 201, 331], &[3, 331, 403]);
         matmul_attention = matmul(&[6, 197, 64], &[6, 64, 197]);
         map_sum = map_reduce([&[6, 40, 520], &[6, 40, 520], &[40, 1]], "sum", &[1, 2]);
         matmul_many_small = matmul(&[100_000, 8, 8], &[100_000, 8, 8]);

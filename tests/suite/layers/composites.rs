@@ -112,7 +112,9 @@ fn their_network(root: Path) -> Network {
     let norm = theirs::group_norm(&root / "norm", 2, 8, Default::default());
     let head = theirs::conv2d(&root / "head", 8, 3, 1, Default::default());
     Box::new(move |x, train| {
-        let y = stem.forward_t(x, train).hardswish();
+        // On a GPU, libtorch's hardswish has its 1/6 in f32.
+        let y = stem.forward_t(x, train);
+        let y = &y * (&y + 3).relu6() / 6;
         (head.forward(&norm.forward(&(block.forward_t(&y, train) + y).silu()).gelu("none")) + x).relu6()
     })
 }

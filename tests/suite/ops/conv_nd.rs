@@ -6,8 +6,11 @@ use tch_ops::inspect::{Gpu, Inspector};
 use tch_ops::{Activation, ConvOptions, ConvTransposeOptions};
 
 use crate::cases::{self, Case, geometry};
+use crate::configs::with_each_config;
 use crate::generic::{arranged, channels_last};
-use crate::support::{CPU, assert_error, expand, leaf, on_each_device, values};
+use crate::support::{
+    CPU, CUDA, assert_error, assert_within, expand, leaf, on_each_device, random, share_gpu, values,
+};
 
 fn ones(shape: &[i64]) -> Tensor {
     Tensor::ones(shape, (Kind::Float, CPU))
@@ -64,6 +67,35 @@ fn every_depthwise_form_takes_depthwise_kernels(#[case] case: Case) {
     let explanation = Inspector::new().simulate(Gpu::H100, Tf32::ON).run(run).unwrap().1;
     let has = |family| explanation.choices().any(|choice| choice.config().starts_with(family));
     assert!(has("depthwise") && !has("conv") && !has("gemm"), "{explanation}");
+}
+
+#[rstest]
+#[cfg_attr(not(cuda), ignore = "needs the kernels")]
+#[case::gemm(cases::conv(&[32, 64, 28, 28], 128, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu"))]
+#[case::batch_1(cases::conv(&[1, 128, 14, 14], 128, geometry(&[[3, 1, 1, 1]; 2], 1), "bias residual relu"))]
+#[case::depthwise(cases::conv(&[2, 64, 14, 14], 64, geometry(&[[3, 1, 1, 1]; 2], 64), "bias silu"))]
+fn a_convolution_and_its_ending_are_one_launch(#[case] case: Case) {
+    let inputs = arranged(&case.tensors(Kind::BFloat16, CPU, 0), channels_last);
+    let explanation = Inspector::new().simulate(Gpu::H100, Tf32::OFF).run(|| (case.call)(&inputs)).unwrap().1;
+    assert_eq!(explanation.kernels().count(), 1, "{explanation}");
+}
+
+/// Each block's sums cover several tiles.
+#[test]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn statistics_from_the_epilogue_survive_a_mean_of_1000() {
+    let _gpu = share_gpu();
+    let x = channels_last(&(random(&[7, 128, 75, 77], 0, Kind::Float, CUDA) + 1000));
+    let weight = Tensor::eye(128, (Kind::Float, CUDA)).view([128, 128, 1, 1]);
+    let (var, mean) = x.to_kind(Kind::Double).var_mean_correction(&[0, 2, 3][..], 0, false);
+    with_each_config(
+        &Inspector::new(),
+        || tch_ops::f_conv_batch_norm(&x, &weight, None, None, None, &Default::default(), 0.0),
+        |_, got, explanation| {
+            assert_within(&format!("mean, {explanation}"), &got.1, &mean, 1e-6);
+            assert_within(&format!("var, {explanation}"), &got.2, &var, 1e-4);
+        },
+    );
 }
 
 #[rstest]

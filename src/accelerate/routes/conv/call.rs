@@ -6,10 +6,11 @@ use crate::Result;
 use crate::accelerate::routes::{INPUT, needs, on_device_of, output_mask};
 use crate::cuda::Tf32;
 use crate::dispatch::{Args, Dim};
+use crate::kernels::Fusion;
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, Gradients, cpu};
 use crate::ops::conv_nd::check::ConvNdCall;
-use crate::ops::conv_nd::depthwise;
+use crate::ops::conv_nd::{self, depthwise, fused};
 use crate::tensor::layout::Layout;
 use crate::tensor::window::{Window, check_pair};
 
@@ -52,12 +53,12 @@ impl Call<'_> {
 
     pub fn forward(&self, bias: Option<&Tensor>, y: &mut Tensor) -> Result<()> {
         match self {
-            Self::Planar(call) => {
-                on_device_of(call.x, [conv::forward_on_cuda, cpu::forward], |run| run(call, bias, false, y))
-            }
+            Self::Planar(call) => on_device_of(call.x, [conv::forward_on_cuda, cpu::forward], |run| {
+                run(call, Fusion::of_bias(bias), y)
+            }),
             Self::Depthwise(call) => {
-                on_device_of(&call.x, [depthwise::forward_on_cuda, depthwise::forward_on_cpu], |run| {
-                    run(call, bias, y)
+                on_device_of(&call.x, [fused::forward_on_cuda, conv_nd::cpu::forward], |run| {
+                    run(call, Fusion::of_bias(bias), y)
                 })
             }
         }
@@ -70,21 +71,21 @@ impl Call<'_> {
                 on_device_of(call.x, [conv::backward_on_cuda, cpu::backward], |run| run(call, grad, own()))
             }
             Self::Depthwise(call) => {
-                let paths = [depthwise::backward_on_cuda, depthwise::backward_on_cpu];
+                let paths = [depthwise::backward_on_cuda, conv_nd::cpu::backward];
                 on_device_of(&call.x, paths, |run| run(call, grad, own()))
             }
         }
     }
 }
 
-fn planar(args: &Args, allows_tf32: bool) -> Result<ConvCall<'_>> {
+fn planar<'a>(args: &'a Args, x: &'a Tensor, allows_tf32: bool) -> Result<ConvCall<'a>> {
     let pair = |name, least| match args.ints(name)?[..] {
         [both] => check_pair(name, &[both; 2], least),
         ref values => check_pair(name, values, least),
     };
     let window =
         Window { stride: pair("stride", 1)?, padding: pair("padding", 0)?, dilation: pair("dilation", 1)? };
-    let conv = ConvCall::new(args.tensor(INPUT)?, args.tensor("weight")?, window, Some(args.int("groups")?))?;
+    let conv = ConvCall::new(x, args.tensor("weight")?, window, Some(args.int("groups")?))?;
     // Without cuDNN, a dense convolution follows cuBLAS's switches, and each backend has a layout of its own.
     needs(tch::Cuda::user_enabled_cudnn() || conv.is_depthwise, "cuDNN is switched off")?;
     Ok(ConvCall { allows_tf32: Some(allows_tf32), ..conv })
@@ -119,13 +120,27 @@ fn checked(args: &Args, allows_tf32: bool) -> Result<Call<'_>> {
         && output_padding.iter().all(|&n| n == 0);
     needs(is_transposed || is_unpadded, "it has an output padding")?;
     let call = match x.dim() == 4 && !is_transposed {
-        true => Call::Planar(planar(args, allows_tf32)?),
+        true => Call::Planar(planar(args, x, allows_tf32)?),
         false => Call::Depthwise(depthwise_of_any_rank(args, is_transposed)?),
     };
+    Ok(call.in_layout(output_layout(x, weight)?))
+}
+
+fn output_layout(x: &Tensor, weight: &Tensor) -> Result<Layout> {
     // libtorch makes lines contiguous.
-    let may_be_nhwc = tch::Cuda::user_enabled_cudnn() && call.kind() != Kind::Double && x.dim() > 3;
+    let may_be_nhwc = tch::Cuda::user_enabled_cudnn() && x.f_kind()? != Kind::Double && x.dim() > 3;
     let layout = either(Layout::suggested_by(x)?, Layout::suggested_by(weight)?);
-    Ok(call.in_layout(if may_be_nhwc { layout } else { Layout::Contiguous }))
+    Ok(if may_be_nhwc { layout } else { Layout::Contiguous })
+}
+
+/// Of the operators in `with_relu.rs`.
+pub fn with_relu_call(args: &Args) -> Result<ConvCall<'_>> {
+    let conv = planar(args, args.tensor("self")?, Tf32::switches()?.convolution)?;
+    needs(
+        tch::Cuda::user_enabled_cudnn() && conv.kind != Kind::Double,
+        "cuDNN is switched off, or it is f64",
+    )?;
+    Ok(ConvCall { layout: output_layout(conv.x, conv.weight)?, ..conv })
 }
 
 /// cuDNN's choice for two tensors.

@@ -46,7 +46,7 @@ pub fn problem(conv: &Call, pass: Pass, card: &Card, has_bias: bool, read: &[&Te
         Call::Planar(conv) => {
             (Shape::from(conv.geometry()?), conv.is_depthwise, false, conv.allows_tf32 == Some(true))
         }
-        Call::Depthwise(conv) => (conv.depthwise_shape()?, true, conv.is_transposed, false),
+        Call::Depthwise(conv) => (conv.shape()?, true, conv.is_transposed, false),
     };
     let (geometry, kind, layout, rank) =
         (shape.geometry, conv.kind(), conv.layout(), conv.x().dim() as i64 - 2);

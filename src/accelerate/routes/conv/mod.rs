@@ -2,10 +2,12 @@
 
 mod call;
 pub mod features;
+mod with_relu;
 
 use call::{Call, backward_call, forward_call};
 use features::problem;
-use tch::Device;
+use tch::{Device, Tensor};
+pub use with_relu::{ADD_RELU, RELU};
 
 use super::{INPUT, Pass, Route, crossed, describe, output_mask};
 use crate::Result;
@@ -63,8 +65,11 @@ pub fn is_forward_faster(conv: ConvCall, has_bias: bool) -> Result<bool> {
 }
 
 fn layer(args: &Args) -> Result<String> {
-    let operator = if args.bool("transposed")? { "conv-transpose" } else { "conv" };
-    let (x, weight) = (describe(args.tensor(INPUT)?)?, crossed(&args.tensor("weight")?.size()));
+    layer_of(if args.bool("transposed")? { "conv-transpose" } else { "conv" }, args.tensor(INPUT)?, args)
+}
+
+fn layer_of(operator: &str, x: &Tensor, args: &Args) -> Result<String> {
+    let (x, weight) = (describe(x)?, crossed(&args.tensor("weight")?.size()));
     let mut text = format!("{operator} {x}, weight {weight}");
     for (name, default) in [("stride", 1), ("padding", 0), ("dilation", 1)] {
         let values = args.ints(name)?;

@@ -11,9 +11,10 @@ pub use wgrad::DirectWgrad;
 
 use super::{ConvProblem, Pass};
 use crate::Result;
+use crate::kernels::Fusion;
 use crate::kernels::sizes::{ceil_div, small};
-use crate::kernels::target::{Target, address, scratch};
-use crate::sys::abi::conv::{DirectParams, Image, MAX_SIDE, MAX_UNITS, WARP_PIXELS, WARPS};
+use crate::kernels::target::{Target, scratch};
+use crate::sys::abi::conv::{DirectParams, Epilogue, Image, MAX_SIDE, MAX_UNITS, WARP_PIXELS, WARPS};
 use crate::tensor::layout::Layout;
 
 /// Dgrad's taps are those that any phase meets.
@@ -126,13 +127,7 @@ impl<'a> DirectPass<'a> {
         ceil_div(reading.tiles(*tile) * job.sharers(conv), RESIDENT_BLOCKS) * job.slabs(conv) * stage
     }
 
-    pub fn launch(
-        &self,
-        [source, weight, out]: [&Tensor; 3],
-        bias: Option<&Tensor>,
-        relu: bool,
-        target: &Target,
-    ) -> Result<()> {
+    pub fn launch(&self, [source, weight, out]: [&Tensor; 3], fusion: Fusion, target: &Target) -> Result<()> {
         let Self { conv, reading, job, tile, n_tiles } = *self;
         let (is_dgrad, phases) = (conv.pass == Pass::Dgrad, phases_of(conv));
         let (strides, packed) = (weight.stride(), scratch(out, &[self.packed_words()], Kind::Int)?);
@@ -147,13 +142,14 @@ impl<'a> DirectPass<'a> {
             && [job.bundle_groups * job.group_sizes[1], sizes[1]]
                 .iter()
                 .all(|count| count % (2 * n_tiles) == 0);
+        let Epilogue { bias, norm, ending, .. } = fusion.epilogue(out);
         let params = DirectParams {
             patch: reading.patch(conv, source, conv.is_aligned[usize::from(is_dgrad)], tile, &job),
             tiling: reading.tiling(tile),
             division: job.division(conv, &reading),
             out: Image::new(out, sizes, conv.layout),
             weight: weight.data_ptr(),
-            bias: address(bias),
+            bias,
             packed: packed.data_ptr(),
             group_stride: conv.filters * strides[0],
             filter_stride,
@@ -164,7 +160,8 @@ impl<'a> DirectPass<'a> {
             first_tap: if is_dgrad { small([0, 1].map(first_tap)) } else { [0; 2] },
             tap_pace: if is_dgrad { small(phases) } else { [-1; 2] },
             n_tiles: n_tiles as i32,
-            relu: relu.into(),
+            norm,
+            ending,
             stores_vectors: stores_vectors.into(),
             has_filler: (job.bundle_groups > 1
                 || phases != [1; 2]

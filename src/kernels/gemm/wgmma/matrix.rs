@@ -68,6 +68,15 @@ impl Matrix {
         (positions.count() <= MAX_COUNT).then_some(matrix)
     }
 
+    /// For stores without TMA, which need only contiguous rows.
+    pub fn ragged_output(out: &Output, bytes: i64) -> Option<Self> {
+        let (rows, columns) = (out.m.single()?, out.n.single()?);
+        let strides =
+            [rows.stride, out.batch[0], out.batch[1]].map(|stride| (stride * bytes).cast_unsigned());
+        (columns.stride == 1)
+            .then(|| Self { tensor: TmaTensor { strides, ..Default::default() }, ..Self::default() })
+    }
+
     /// Rows that are not evenly spaced go out as the positions of a window.
     pub fn output(out: &Output, batch: [i64; 2], bytes: i64) -> Option<Self> {
         let (columns, count) = (out.n.single()?, out.m.count());

@@ -1,4 +1,4 @@
-//! The configs of `csrc/kernels/gemm/wgmma.cu`.
+//! The configs of `wgmma.cu` and `tf32x3.cu` in `csrc/kernels/gemm`.
 
 mod matrix;
 mod tiling;
@@ -6,12 +6,16 @@ mod tiling;
 use std::fmt;
 
 use matrix::MAX_COUNT;
-use tiling::{CostModel, Tiling};
+use tch::Kind;
+use tiling::{CostModel, Stores, Tiling};
 
 use super::{Digit, GemmData, GemmProblem, Index, Output, SplitK};
 use crate::Result;
-use crate::kernels::sizes::{ceil_div, round_up, small};
-use crate::sys::abi::gemm::{BAND, Divisor, LINE_BYTES, Matrix, TileSchedule, WgmmaParams};
+use crate::kernels::sizes::{LONGEST_THREAD_SUM, TUNED_SMS, ceil_div, round_up, small};
+use crate::kernels::target::{address, scratch};
+use crate::sys::abi::gemm::{
+    Divisor, LINE_BYTES, Matrix, PIPELINE_BYTES, Tf32x3Params, TileSchedule, WgmmaParams,
+};
 
 /// Without images, an M that lies in runs, such as the pixels of each sample, becomes a batch of GEMMs.
 fn with_even_m(problem: &GemmProblem) -> GemmProblem {
@@ -82,10 +86,12 @@ impl TmaGemm {
     }
 
     /// `None` if the results can only be added up from partial sums.
-    fn direct_output(&self) -> Option<Matrix> {
+    fn direct_output(&self) -> Option<(Matrix, Stores)> {
         let GemmProblem { machine, out, batch, offsets, .. } = &self.problem;
         let is_aligned = offsets[2] == 0 && out.n.count() % machine.vector() == 0;
-        Matrix::output(out, *batch, machine.element_bytes()).filter(|_| is_aligned && !self.taps_in_mn)
+        let by_tma = Matrix::output(out, *batch, machine.element_bytes()).filter(|_| is_aligned);
+        let ragged = || Some((Matrix::ragged_output(out, machine.element_bytes())?, Stores::Elements));
+        by_tma.map(|out| (out, Stores::Tma)).or_else(ragged).filter(|_| !self.taps_in_mn)
     }
 
     fn tilings(&self) -> Vec<Tiling> {
@@ -96,12 +102,14 @@ impl TmaGemm {
             batches: batch[0] * batch[1],
             k_tiles: self.k_tiles(),
             element_bytes: machine.element_bytes(),
-            has_direct_output: self.direct_output().is_some(),
+            is_tf32x3: !machine.has_tensor_cores(),
+            is_transposed: self.operands.map(|operand| machine.is_tf32 && operand.is_mn_major != 0),
+            stores: self.direct_output().map(|(_, stores)| stores),
             is_scattered: out.m.spacing() < out.n.spacing(),
         };
         // Partial sums larger than the operands would cost more than the other kernel.
         let is_deep = model.m.min(model.n) <= 8 * self.k.count();
-        if model.k_tiles <= MAX_COUNT && (model.has_direct_output || is_deep) {
+        if model.k_tiles <= MAX_COUNT && (model.stores.is_some() || is_deep) {
             model.tilings()
         } else {
             vec![]
@@ -120,28 +128,62 @@ impl TmaGemm {
         SplitK::new(splits, batch, out, machine.kind).cropped(self.taps.0[0].size)
     }
 
-    fn config(&self, Tiling { tile, splits, .. }: Tiling) -> Option<WgmmaConfig> {
-        let (out, split_k) = match self.direct_output().filter(|_| splits == 1) {
-            Some(out) => (out, None),
+    /// Whether A and B stay in the stages. One does if all of a block's tiles have the same part of it, and its K fits.
+    /// L2 is slow to give all SMs the same few lines, above all where a row is not whole lines.
+    fn resident_operands(&self, Tiling { tile, splits, .. }: Tiling, can_keep_column: bool) -> [bool; 2] {
+        let (machine, k_tiles, [a, b]) = (self.problem.machine, self.k_tiles(), self.operands);
+        let planes = if machine.has_tensor_cores() { 1 } else { 2 };
+        let stages = PIPELINE_BYTES / ((tile[0] + planes * tile[1]) * LINE_BYTES);
+        let can_stay = |operand: Matrix| {
+            let is_reworked = planes > 1 || machine.kind == Kind::Float && operand.is_mn_major != 0;
+            k_tiles <= stages && splits == 1 && operand.by_batch == [0; 2] && !is_reworked
+        };
+        let [has_one_row, has_one_column] = [i64::from(a.rows) <= tile[0], i64::from(b.rows) <= tile[1]];
+        let b_stays = can_stay(b) && (has_one_column || can_keep_column);
+        [can_stay(a) && has_one_row && !b_stays, b_stays]
+    }
+
+    fn config(&self, tiling @ Tiling { tile, splits, .. }: Tiling) -> Option<WgmmaConfig> {
+        let direct = self.direct_output().filter(|_| splits == 1);
+        let stores = direct.map(|(_, stores)| stores);
+        let (out, split_k) = match direct {
+            Some((out, _)) => (out, None),
             None => {
                 let split_k = self.split_k(splits);
                 let (first, next) = split_k.first_and_next();
-                (Matrix::output(&Output { batch: [0, next], ..first }, [1, splits], 4)?, Some(split_k))
+                let partials = Matrix::output(&Output { batch: [0, next], ..first }, [1, splits], 4)?;
+                (partials, Some(split_k))
             }
         };
-        let ([a, b], batch, [tile_m, tile_n]) = (self.operands, self.problem.batch, small(tile));
+        let ([mut a, mut b], batch) = (self.operands, self.problem.batch);
         let (tiles_m, tiles_n) = (ceil_div(a.rows.into(), tile[0]), ceil_div(b.rows.into(), tile[1]));
+        let count = tiles_m * tiles_n * splits * batch[0] * batch[1];
+        // A block keeps to one column of tiles if the blocks are a multiple of those, which must not cost a wave.
+        let even = TUNED_SMS / tiles_n * tiles_n;
+        let can_keep_column =
+            batch == [1; 2] && even > 0 && 30 * ceil_div(count, even) <= 31 * ceil_div(count, TUNED_SMS);
+        let stays = self.resident_operands(tiling, can_keep_column);
+        let has_sums = self.problem.wants_sums
+            && !self.is_swapped
+            && stores == Some(Stores::Tma)
+            && can_keep_column
+            && ceil_div(count, even) * tile[0] / 8 <= 4 * LONGEST_THREAD_SUM;
+        let keeps_column = has_sums || stays[1];
+        let band = if keeps_column { 1 } else { 8 };
+        [a.stays, b.stays] = stays.map(i32::from);
+        let [tile_m, tile_n] = small(tile);
         let params = WgmmaParams {
             a,
             b,
             out,
-            epilogue: Default::default(),
             schedule: TileSchedule {
                 per_gemm: Divisor::new(tiles_m * tiles_n),
-                per_band: Divisor::new(BAND * tiles_n),
+                per_band: Divisor::new(band * tiles_n),
                 splits: Divisor::new(splits),
+                band: band as i32,
                 tiles_m: tiles_m as i32,
-                count: (tiles_m * tiles_n * splits * batch[0] * batch[1]) as i32,
+                count: count as i32,
+                blocks: 0,
             },
             lines_per_tap: Divisor::new(ceil_div(self.taps.0[0].size, self.line())),
             taps_across: Divisor::new(self.taps.0[1].size),
@@ -151,22 +193,31 @@ impl TmaGemm {
             tile_m,
             tile_n,
             is_wide: split_k.is_some().into(),
+            is_ragged: (stores == Some(Stores::Elements)).into(),
+            ..Default::default()
         };
         Some(WgmmaConfig {
             params,
             split_k,
+            is_tf32x3: !self.problem.machine.has_tensor_cores(),
             is_swapped: self.is_swapped,
+            has_sums,
+            block_multiple: if keeps_column { tiles_n } else { 1 },
             bias_strides: self.problem.bias_strides,
         })
     }
 }
 
 pub struct WgmmaConfig {
-    /// Without addresses.
+    /// Without addresses, and without the number of blocks.
     params: WgmmaParams,
     split_k: Option<SplitK>,
+    is_tf32x3: bool,
     /// Whether the kernel's M is the problem's N.
     is_swapped: bool,
+    has_sums: bool,
+    /// It divides the number of blocks.
+    block_multiple: i64,
     bias_strides: [i32; 3],
 }
 
@@ -184,18 +235,28 @@ impl WgmmaConfig {
     /// # Safety
     /// As for [`GemmProblem::run`], of the problem that this config was made for.
     pub unsafe fn launch(&self, data: GemmData) -> Result<()> {
-        let (mut params, epilogue) = (self.params, data.epilogue(self.bias_strides));
+        let (mut params, schedule) = (self.params, self.params.schedule);
         (params.a.tensor.data, params.b.tensor.data) =
             if self.is_swapped { (data.b, data.a) } else { (data.a, data.b) };
+        // The blocks decide the order of the sums, which is the same on any share of a card.
+        let sms = if self.has_sums { TUNED_SMS } else { data.target.card.sms.into() };
+        let blocks = (sms / self.block_multiple).max(1) * self.block_multiple;
+        params.schedule.blocks = schedule.count.min(blocks as i32);
+        if let Some(sums) = data.sums.filter(|_| self.has_sums) {
+            let splits = params.schedule.blocks / schedule.per_band.divisor as i32;
+            let partials = scratch(data.like, &[splits.into(), params.b.rows.into(), 2], Kind::Double)?;
+            params.sums = address(Some(&partials));
+            sums.set(Some(partials));
+        }
         // SAFETY: the matrices describe the caller's tensors, and the partial sums are allocated for them.
         unsafe {
-            let Some(split_k) = &self.split_k else {
-                (params.out.tensor.data, params.epilogue) = (data.out, epilogue);
-                return params.launch(data.target);
-            };
-            split_k.run(data.like, data.out, epilogue, data.target, |partials| {
-                params.out.tensor.data = partials;
-                params.launch(data.target)
+            data.write(self.split_k.as_ref(), self.bias_strides, |out, epilogue| {
+                (params.out.tensor.data, params.epilogue) = (out, epilogue);
+                if self.is_tf32x3 {
+                    Tf32x3Params { gemm: params }.launch(data.target)
+                } else {
+                    params.launch(data.target)
+                }
             })
         }
     }
@@ -204,11 +265,8 @@ impl WgmmaConfig {
 impl fmt::Display for WgmmaConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let WgmmaParams { tile_m, tile_n, schedule, .. } = &self.params;
-        write!(
-            f,
-            "{tile_m}x{tile_n} splits={}{}",
-            schedule.splits.divisor,
-            if self.is_swapped { " swapped" } else { "" }
-        )
+        if self.is_tf32x3 { write!(f, "tf32x3") } else { write!(f, "{tile_m}x{tile_n}") }?;
+        write!(f, " splits={}", schedule.splits.divisor)?;
+        f.write_str(if self.is_swapped { " swapped" } else { "" })
     }
 }
