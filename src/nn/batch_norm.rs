@@ -138,8 +138,7 @@ impl BatchNorm {
         self.with_update(x, crate::f_batch_norm(x, weight, bias, options)?)
     }
 
-    /// Only the shape and the type of `x` are read.
-    pub(super) fn with_update(&self, x: &Tensor, (y, mean, var): (Tensor, Tensor, Tensor)) -> Result<Tensor> {
+    fn with_update(&self, x: &Tensor, (y, mean, var): (Tensor, Tensor, Tensor)) -> Result<Tensor> {
         let BatchNormConfig { momentum, channel_dim, .. } = self.config;
         update_running([&self.running_mean, &self.running_var], [&mean, &var], x, channel_dim, momentum)?;
         Ok(y)

@@ -6,10 +6,17 @@ use tch::Tensor;
 use tch::nn::{ModuleT, Path};
 
 use super::{BatchNorm, BatchNormConfig, Conv, ConvConfig};
+use crate::dispatch::Value;
 use crate::error::{or_panic, require};
-use crate::{Activation, Result};
+use crate::ops::Builtin;
+use crate::ops::batch_norm::after_conv::AfterConv;
+use crate::ops::batch_norm::folded::Folded;
+use crate::{Activation, Result, sys};
 
 /// [`crate::conv_batch_norm`] with its variables, and with running statistics for evaluation.
+///
+/// In 2D, evaluation without gradients is one kernel, and training without a convolution's bias moves the running
+/// statistics in the kernel that normalises.
 #[derive(Debug)]
 pub struct ConvBatchNorm {
     conv: Conv,
@@ -37,14 +44,36 @@ impl ConvBatchNorm {
         let (Conv { weight, bias, options }, norm) = (&self.conv, &self.norm);
         let rank = weight.dim();
         require!(x.dim() == rank, "x", "{rank} axes, the first for the batch", x.dim());
-        if train && bias.is_none() {
-            let (scale, offset) = (norm.weight.as_ref(), norm.bias.as_ref());
-            let outputs =
-                crate::f_conv_batch_norm(x, weight, scale, offset, residual, options, norm.config.eps)?;
-            return norm.with_update(&outputs.0.shallow_clone(), outputs);
+        let (scale, offset, bias) = (norm.weight.as_ref(), norm.bias.as_ref(), bias.as_ref());
+        let BatchNormConfig { eps, momentum, .. } = norm.config;
+        let [mean, var] = [&norm.running_mean, &norm.running_var].map(Some);
+        let ending = || [eps.into(), residual.into(), options.activation.into()];
+        let arguments = |tensors: &[Option<&Tensor>]| -> Vec<Value> {
+            tensors
+                .iter()
+                .map(|&tensor| tensor.into())
+                .chain(options.planar_geometry())
+                .chain(ending())
+                .collect()
+        };
+        // A traced model must not depend on private operators.
+        let is_fused = rank == 4 && !sys::is_tracing();
+
+        let tensors = [Some(x), Some(weight), bias, scale, offset, mean, var];
+        let needs_gradient = sys::is_grad_enabled()
+            && tensors.into_iter().chain([residual]).flatten().any(Tensor::requires_grad);
+        match (train, bias) {
+            (false, _) if is_fused && !needs_gradient => Folded::call_one(&arguments(&tensors)),
+            (true, None) if is_fused => {
+                let mut arguments = arguments(&[Some(x), Some(weight), scale, offset]);
+                arguments.extend([mean.into(), var.into(), momentum.into()]);
+                Ok(AfterConv::call(&arguments)?.swap_remove(0))
+            }
+            _ => {
+                let y = crate::f_conv(x, weight, bias, None, &options.clone().activation(Activation::None))?;
+                norm.f_forward_act_t(&y, residual, options.activation, train)
+            }
         }
-        let y = crate::f_conv(x, weight, bias.as_ref(), None, &options.clone().activation(Activation::None))?;
-        norm.f_forward_act_t(&y, residual, options.activation, train)
     }
 }
 

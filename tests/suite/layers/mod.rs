@@ -3,6 +3,7 @@
 mod batch_norm;
 mod composites;
 mod conv;
+mod conv_batch_norm;
 mod irnn;
 mod msd;
 mod msd_models;
@@ -36,6 +37,7 @@ type Build = fn(Path) -> Box<dyn ModuleT>;
 #[case::batch_norm(|path: Path| Box::new(nn::batch_norm(path, 2, Default::default())) as _)]
 #[case::conv2d(|path: Path| Box::new(nn::conv2d(path, 2, 4, [3, 3], Default::default())) as _)]
 #[case::conv(|path: Path| Box::new(nn::conv(path, 2, 4, &[3, 3], Default::default())) as _)]
+#[case::conv_batch_norm(|path: Path| Box::new(nn::conv_batch_norm([&path / 0, &path / 1], 2, 4, &[3, 3], nn::ConvConfig::default().bias(false), Default::default())) as _)]
 #[case::conv_transpose(|path: Path| Box::new(nn::conv_transpose(path, 2, 4, &[3, 3], Default::default())) as _)]
 #[case::layer_norm(|path: Path| Box::new(nn::layer_norm(path, 2, 1, Default::default())) as _)]
 #[case::group_norm(|path: Path| Box::new(nn::group_norm(path, 1, 2, Default::default(), Default::default())) as _)]
