@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 use tch::nn::{Module, ModuleT, Path};
-use tch_ops::{Window, nn};
+use tch_ops::{Activation, ConvOptions, Window, nn};
 
 use crate::reference;
 
@@ -11,6 +11,10 @@ pub type Layer = tch::nn::SequentialT;
 
 pub fn layer(forward: impl Fn(&Tensor, bool) -> Tensor + Send + 'static) -> Layer {
     tch::nn::seq_t().add_fn_t(forward)
+}
+
+pub fn identity() -> Layer {
+    layer(|x, _| x.shallow_clone())
 }
 
 pub fn chain(layers: impl IntoIterator<Item = Layer>) -> Layer {
@@ -59,56 +63,78 @@ impl Library {
         tch::nn::seq_t().add(nn::conv2d(path, channels, filters, [kernel; 2], config))
     }
 
-    /// Batch norm of `body`'s result, plus `shortcut`'s if there is one, and then perhaps a ReLU.
-    pub fn normalised(
+    pub fn batch_norm_relu(self, path: Path, channels: i64) -> Layer {
+        match self {
+            Self::Tch => tch::nn::seq_t()
+                .add(tch::nn::batch_norm2d(path, channels, Default::default()))
+                .add_fn(|x| x.shallow_clone().relu_()),
+            Self::Ours => tch::nn::seq_t().add(nn::batch_norm(
+                path,
+                channels,
+                nn::BatchNormConfig { relu: true, ..Default::default() },
+            )),
+        }
+    }
+
+    /// `body`, a convolution and its batch norm; plus `shortcut`; and the activation.
+    pub fn block(
         self,
-        path: Path,
-        channels: i64,
+        paths: [Path; 2],
         body: Layer,
+        conv: Conv,
         shortcut: Option<Layer>,
-        relu: bool,
+        activation: Activation,
     ) -> Layer {
         if self == Self::Tch {
-            let norm = tch::nn::batch_norm2d(path, channels, Default::default());
+            let body = body.add(self.conv(paths[0].clone(), conv));
+            let body = body.add(tch::nn::batch_norm2d(&paths[1], conv.filters, Default::default()));
             return layer(move |x, train| {
-                let mut y = norm.forward_t(&body.forward_t(x, train), train);
+                let mut y = body.forward_t(x, train);
                 if let Some(shortcut) = &shortcut {
                     y += shortcut.forward_t(x, train);
                 }
-                if relu { y.relu_() } else { y }
+                match activation {
+                    Activation::None => y,
+                    Activation::Relu => y.relu_(),
+                    Activation::Relu6 => y.relu6(),
+                    _ => unreachable!("no network here has {activation} after batch norm"),
+                }
             });
         }
-        let norm = nn::batch_norm(path, channels, nn::BatchNormConfig { relu, ..Default::default() });
+        let Conv { channels, filters, kernel, stride, padding, dilation, groups, bias } = conv;
+        let options = ConvOptions::default().stride([stride]).padding([padding]).dilation([dilation]);
+        let config = nn::ConvConfig::new(options.groups(groups).activation(activation)).bias(bias);
+        let fused = nn::conv_batch_norm(paths, channels, filters, &[kernel; 2], config, Default::default());
         layer(move |x, train| match (body.forward_t(x, train), &shortcut) {
-            (y, Some(shortcut)) => norm.forward_residual_t(&y, &shortcut.forward_t(x, train), train),
-            (y, None) => norm.forward_t(&y, train),
+            (y, Some(shortcut)) => fused.forward_residual_t(&y, &shortcut.forward_t(x, train), train),
+            (y, None) => fused.forward_t(&y, train),
         })
     }
 
     /// A convolution under the name `0`, and its batch norm under `1`.
-    pub fn conv_norm(self, path: Path, conv: Conv, relu: bool) -> Layer {
-        self.normalised(&path / 1, conv.filters, self.conv(&path / 0, conv), None, relu)
+    pub fn conv_norm(self, path: Path, conv: Conv, activation: Activation) -> Layer {
+        self.block([&path / 0, &path / 1], identity(), conv, None, activation)
     }
 
-    /// A convolution, batch norm and ReLU6.
-    pub fn conv_norm_relu6(self, path: Path, conv: Conv) -> Layer {
-        if self == Self::Tch {
-            return self.conv_norm(path, conv, false).add_fn(Tensor::relu6);
+    /// Over the last axis.
+    pub fn layer_norm(self, path: Path, channels: i64) -> Layer {
+        match self {
+            Self::Tch => tch::nn::seq_t().add(tch::nn::layer_norm(path, vec![channels], Default::default())),
+            Self::Ours => tch::nn::seq_t().add(nn::layer_norm(path, channels, -1, Default::default())),
         }
-        let (body, norm) =
-            (self.conv(&path / 0, conv), nn::batch_norm(&path / 1, conv.filters, Default::default()));
-        body.add_fn_t(move |x, train| norm.forward_relu6_t(x, train))
     }
 
-    /// Over the last axis of `[N,H,W,C]`.
-    pub fn linear(self, path: Path, inputs: i64, outputs: i64) -> Layer {
+    /// Over the last axis of `[N,H,W,C]`, and then perhaps a GELU.
+    pub fn linear(self, path: Path, inputs: i64, outputs: i64, gelu: bool) -> Layer {
         let linear = tch::nn::linear(path, inputs, outputs, Default::default());
+        let options =
+            ConvOptions::default().activation(if gelu { Activation::Gelu } else { Activation::None });
         layer(move |x, _| match self {
+            Self::Tch if gelu => linear.forward(x).gelu("none"),
             Self::Tch => linear.forward(x),
             Self::Ours => {
                 let weight = linear.ws.view([outputs, inputs, 1, 1]);
-                tch_ops::conv2d(&x.movedim(3, 1), &weight, linear.bs.as_ref(), Default::default())
-                    .movedim(1, 3)
+                tch_ops::conv(&x.movedim(3, 1), &weight, linear.bs.as_ref(), None, &options).movedim(1, 3)
             }
         })
     }

@@ -3,9 +3,10 @@
 use tch::Kind::{self, BFloat16, Float};
 use tch::Tensor;
 use tch::nn::{Module, ModuleT, Path};
+use tch_ops::Activation::{self, Relu, Relu6};
 use tch_ops::nn::{MsdConfig, msd_network};
 
-use super::layers::{Conv, Layer, Library, builtin_irnn, chain, layer};
+use super::layers::{Conv, Layer, Library, builtin_irnn, chain, identity, layer};
 use super::spanet::Spanet;
 use crate::reference;
 
@@ -29,10 +30,6 @@ pub fn all() -> [Network; 7] {
         network("MobileNetV2", [128, 3, 224, 224], BFloat16, true, mobilenet),
         network("ConvNeXt-T", [128, 3, 224, 224], BFloat16, true, convnext),
     ]
-}
-
-pub fn identity() -> Layer {
-    layer(|x, _| x.shallow_clone())
 }
 
 /// tch's own on both sides.
@@ -102,11 +99,10 @@ fn replknet_blocks(library: Library, path: Path) -> Layer {
     chain((0..4).map(|number| {
         let (path, pointwise) = (&path / number, Conv::new(384, 384, 1, 1));
         let body = chain([
-            library.conv_norm(&path / "first", pointwise, true),
-            library.conv_norm(&path / "large", Conv::depthwise(384, 31, 1), true),
-            library.conv(&path / "last", pointwise),
+            library.conv_norm(&path / "first", pointwise, Relu),
+            library.conv_norm(&path / "large", Conv::depthwise(384, 31, 1), Relu),
         ]);
-        library.normalised(&path / "norm", 384, body, Some(identity()), false)
+        library.block([&path / "last", &path / "norm"], body, pointwise, Some(identity()), Activation::None)
     }))
 }
 
@@ -116,37 +112,50 @@ fn shift_resnet(library: Library, path: Path) -> Layer {
         let (path, filters) = (&path / number, 16 << (number / 9));
         let stride = if number == 9 || number == 18 { 2 } else { 1 };
         let (channels, wide) = (filters / stride, 6 * filters);
-        let expand = library.conv_norm(&path / "expand", Conv::new(channels, wide, 1, 1), true);
+        let expand = library.conv_norm(&path / "expand", Conv::new(channels, wide, 1, 1), Relu);
         let shift = library.shift_conv(&path / "shift", wide, filters, stride);
-        let body = library.normalised(&path / "norm", filters, chain([expand, shift]), None, true);
+        let body = chain([expand, shift, library.batch_norm_relu(&path / "norm", filters)]);
         let shortcut = match stride {
             1 => identity(),
-            _ => library.conv_norm(&path / "shortcut", Conv::new(channels, filters, 1, stride), false),
+            _ => library.conv_norm(
+                &path / "shortcut",
+                Conv::new(channels, filters, 1, stride),
+                Activation::None,
+            ),
         };
         layer(move |x, train| body.forward_t(x, train) + shortcut.forward_t(x, train))
     };
-    let stem = library.conv_norm(&path / "stem", Conv::new(3, 16, 3, 1), true);
+    let stem = library.conv_norm(&path / "stem", Conv::new(3, 16, 3, 1), Relu);
     chain([stem, chain((0..27).map(block)), classifier(&path / "classifier", 64, 10)])
 }
 
 /// He et al., 2016, with the stride in the 3x3 convolutions.
 fn resnet50(library: Library, path: Path) -> Layer {
-    let stem = library.conv_norm(&path / "stem", Conv::new(3, 64, 7, 2), true);
+    let stem = library.conv_norm(&path / "stem", Conv::new(3, 64, 7, 2), Relu);
     let (mut layers, mut channels) = (vec![stem.add_fn(|x| x.max_pool2d(3, 2, 1, 1, false))], 64);
     for (stage, depth) in [3, 4, 6, 3].into_iter().enumerate() {
         for number in 0..depth {
             let (path, inner, filters) = (&path / layers.len(), 64 << stage, 256 << stage);
             let stride = if number == 0 && stage > 0 { 2 } else { 1 };
             let body = chain([
-                library.conv_norm(&path / "reduce", Conv::new(channels, inner, 1, 1), true),
-                library.conv_norm(&path / "spatial", Conv::new(inner, inner, 3, stride), true),
-                library.conv(&path / "expand", Conv::new(inner, filters, 1, 1)),
+                library.conv_norm(&path / "reduce", Conv::new(channels, inner, 1, 1), Relu),
+                library.conv_norm(&path / "spatial", Conv::new(inner, inner, 3, stride), Relu),
             ]);
             let shortcut = match number {
-                0 => library.conv_norm(&path / "shortcut", Conv::new(channels, filters, 1, stride), false),
+                0 => library.conv_norm(
+                    &path / "shortcut",
+                    Conv::new(channels, filters, 1, stride),
+                    Activation::None,
+                ),
                 _ => identity(),
             };
-            layers.push(library.normalised(&path / "norm", filters, body, Some(shortcut), true));
+            layers.push(library.block(
+                [&path / "expand", &path / "norm"],
+                body,
+                Conv::new(inner, filters, 1, 1),
+                Some(shortcut),
+                Relu,
+            ));
             channels = filters;
         }
     }
@@ -165,19 +174,24 @@ fn mobilenet(library: Library, path: Path) -> Layer {
         [6, 160, 3, 2],
         [6, 320, 1, 1],
     ];
-    let activated = |path, conv| library.conv_norm_relu6(path, conv);
+    let activated = |path, conv| library.conv_norm(path, conv, Relu6);
     let (mut layers, mut channels) = (vec![activated(&path / "stem", Conv::new(3, 32, 3, 2))], 32);
     for [expansion, filters, count, stride] in STAGES {
         for stride in (0..count).map(|number| if number == 0 { stride } else { 1 }) {
             let (path, wide) = (&path / layers.len(), channels * expansion);
             let expand =
                 (expansion > 1).then(|| activated(&path / "expand", Conv::new(channels, wide, 1, 1)));
-            let body = chain(expand.into_iter().chain([
-                activated(&path / "depthwise", Conv::depthwise(wide, 3, stride)),
-                library.conv(&path / "project", Conv::new(wide, filters, 1, 1)),
-            ]));
+            let body = chain(
+                expand.into_iter().chain([activated(&path / "depthwise", Conv::depthwise(wide, 3, stride))]),
+            );
             let shortcut = (stride == 1 && channels == filters).then(identity);
-            layers.push(library.normalised(&path / "norm", filters, body, shortcut, false));
+            layers.push(library.block(
+                [&path / "project", &path / "norm"],
+                body,
+                Conv::new(wide, filters, 1, 1),
+                shortcut,
+                Activation::None,
+            ));
             channels = filters;
         }
     }
@@ -185,12 +199,10 @@ fn mobilenet(library: Library, path: Path) -> Layer {
     chain([chain(layers), last, classifier(&path / "classifier", 1280, 1000)])
 }
 
-/// Liu et al., 2022. Both sides have tch's layer norm and GELU.
+/// Liu et al., 2022.
 fn convnext(library: Library, path: Path) -> Layer {
-    let norm = |path, channels| tch::nn::layer_norm(path, vec![channels], Default::default());
     let channel_norm = |path, channels| {
-        let norm = norm(path, channels);
-        layer(move |x, _| norm.forward(&x.movedim(1, -1)).movedim(-1, 1))
+        layer(|x, _| x.movedim(1, -1)).add(library.layer_norm(path, channels)).add_fn(|x| x.movedim(-1, 1))
     };
     let patches = |path, channels, filters, side| {
         library.conv(path, Conv { padding: 0, bias: true, ..Conv::new(channels, filters, side, side) })
@@ -199,10 +211,9 @@ fn convnext(library: Library, path: Path) -> Layer {
         let body = library
             .conv(&path / "depthwise", Conv { bias: true, ..Conv::depthwise(channels, 7, 1) })
             .add_fn(|x| x.movedim(1, 3))
-            .add(tch::nn::layer_norm(&path / "norm", vec![channels], Default::default()))
-            .add(library.linear(&path / "expand", channels, 4 * channels))
-            .add_fn(|x| x.gelu("none"))
-            .add(library.linear(&path / "project", 4 * channels, channels))
+            .add(library.layer_norm(&path / "norm", channels))
+            .add(library.linear(&path / "expand", channels, 4 * channels, true))
+            .add(library.linear(&path / "project", 4 * channels, channels, false))
             .add_fn(|x| x.movedim(3, 1));
         let scale = path.var("scale", &[channels, 1, 1], tch::nn::Init::Const(0.1));
         layer(move |x, train| library.scale_and_add(&body.forward_t(x, train), &scale, x))

@@ -320,6 +320,7 @@ pub fn for_device(device: Device) -> Vec<Case> {
         depthwise([64, 384, 32, 32], [13, 13], [1, 1], BF16, Nchw, false),
         depthwise([64, 384, 32, 32], [31, 31], [1, 1], F32, Nchw, false),
         depthwise([64, 384, 32, 32], [31, 31], [1, 1], BF16, Nchw, false),
+        depthwise([64, 128, 56, 56], [31, 31], [1, 1], BF16, Nhwc, false),
         depthwise([64, 128, 56, 56], [51, 5], [1, 1], BF16, Nchw, false),
     ];
     layers.into_iter().chain(norms::all()).chain(crate::products::all()).chain(primitives()).collect()

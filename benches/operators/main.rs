@@ -38,14 +38,11 @@ struct Options {
     bench: bool,
 }
 
-/// Prints the case's rows, and returns the seconds that tch and we take to train it.
-fn run(
-    case: &Case,
-    device: Device,
-    ceilings: &Ceilings,
-    with_forward: bool,
-    options: &Options,
-) -> Result<[f64; 2]> {
+/// The seconds that tch and we take, forward and in training.
+type Seconds = [[f64; 2]; 2];
+
+/// Prints the case's rows.
+fn run(case: &Case, device: Device, ceilings: &Ceilings, options: &Options) -> Result<Seconds> {
     tch::manual_seed(0);
     let _tf32 = case.allows_tf32.then(|| Tf32::ON.enter()).transpose()?;
     let inputs = (case.inputs)(device);
@@ -68,8 +65,8 @@ fn run(
     let modes: [(_, Step, _, _); 2] =
         [("forward", &forward, read + written, 1.0), ("train", &train, train_bytes, 3.0)];
     let (inspector, mut seconds) =
-        (options.force.iter().fold(Inspector::new(), Inspector::force), [f64::NAN; 2]);
-    for (mode, step, moved, passes) in modes.into_iter().skip(usize::from(!with_forward)) {
+        (options.force.iter().fold(Inspector::new(), Inspector::force), [[f64::NAN; 2]; 2]);
+    for ((mode, step, moved, passes), seconds) in modes.into_iter().zip(&mut seconds) {
         let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
             measure(device, || step(&case.builtin))?;
         let time_ours = || measure(device, || step(&case.ours));
@@ -89,7 +86,7 @@ fn run(
         if options.explain {
             eprint!("{}", inspector.run(|| step(&case.ours))?.1);
         }
-        seconds = [theirs, ours];
+        *seconds = [theirs, ours];
         let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind(), case.allows_tf32);
         let megabytes =
             |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
@@ -109,19 +106,23 @@ fn run(
 }
 
 /// Its row of the summary.
-fn run_sweep(name: &str, cases: &[Case], run: impl Fn(&Case) -> Result<[f64; 2]>) -> Result<String> {
-    let (mut against_tch, mut against_rounded) = (vec![], vec![]);
+fn run_sweep(name: &str, cases: &[Case], run: impl Fn(&Case) -> Result<Seconds>) -> Result<String> {
+    let (mut against_tch, mut against_rounded) = ([vec![], vec![]], vec![]);
     for case in cases {
-        let [theirs, ours] = run(case)?;
-        against_tch.push(theirs / ours);
+        let seconds = run(case)?;
+        against_tch.iter_mut().zip(seconds).for_each(|(ratios, [theirs, ours])| ratios.push(theirs / ours));
         if let Some(rounded) = &case.rounded {
-            against_rounded.push(run(rounded)?[1] / ours);
+            against_rounded.push(run(rounded)?[1][1] / seconds[1][1]);
         }
     }
-    let mean = (against_tch.iter().map(|ratio| ratio.ln()).sum::<f64>() / cases.len() as f64).exp();
-    let [worst, worst_rounded] = [against_tch, against_rounded]
-        .map(|ratios| ratios.into_iter().reduce(f64::min).map_or("-".into(), |ratio| format!("{ratio:.2}x")));
-    Ok(format!("| {name} | {} | {mean:.2}x | {worst} | {worst_rounded} |\n", cases.len()))
+    let worst = |ratios: Vec<f64>| {
+        ratios.into_iter().reduce(f64::min).map_or("-".into(), |ratio| format!("{ratio:.2}x"))
+    };
+    let [forward, train] = against_tch.map(|ratios| {
+        let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / cases.len() as f64).exp();
+        format!("{mean:.2}x | {}", worst(ratios))
+    });
+    Ok(format!("| {name} | {} | {forward} | {train} | {} |\n", cases.len(), worst(against_rounded)))
 }
 
 /// The host's cost of one call, which is all that matters for a tiny tensor.
@@ -159,16 +160,16 @@ fn main() -> Result<()> {
     println!("{device:?}: {ceilings}\n");
     println!("| Case | Mode | tch µs | Ours µs | Ratio | Of floor | tch MB | Ours MB | Error |");
     println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
-    cases.iter().try_for_each(|case| run(case, device, &ceilings, true, &options).map(drop))?;
+    cases.iter().try_for_each(|case| run(case, device, &ceilings, &options).map(drop))?;
     let summary = sweeps
         .iter()
-        .map(|(name, cases)| run_sweep(name, cases, |case| run(case, device, &ceilings, false, &options)))
+        .map(|(name, cases)| run_sweep(name, cases, |case| run(case, device, &ceilings, &options)))
         .collect::<Result<String>>()?;
     if !summary.is_empty() {
         println!(
-            "\n| Sweep | Layers | Training, geometric mean | Worst layer | Worst against rounded sizes |"
+            "\n| Sweep | Layers | Forward, geometric mean | Worst | Training | Worst | Worst against rounded sizes |"
         );
-        print!("|---|--:|--:|--:|--:|\n{summary}");
+        print!("|---|--:|--:|--:|--:|--:|--:|\n{summary}");
     }
     if chosen("tiny calls") {
         tiny_calls(device);

@@ -79,11 +79,11 @@ pub fn all() -> Vec<Case> {
         batch_norm(&[128, 1024, 14, 14], BF16, Nchw, false),
         batch_norm(&[128, 256, 56, 56], BF16, Nhwc, false),
         batch_norm(&[128, 256, 56, 56], BF16, Nhwc, true),
-        batch_norm_silu(&[128, 240, 28, 28]),
-        layer_norm(&[100_352, 192], 1),
-        layer_norm(&[16_384, 1024], 1),
-        layer_norm(&[128, 192, 28, 28], 1),
-        group_norm_silu(&[16, 640, 32, 32], 32, Nhwc),
+        batch_norm_silu(&[64, 416, 14, 14]),
+        layer_norm(&[200_704, 96], 1),
+        layer_norm(&[25_216, 768], 1),
+        layer_norm(&[64, 96, 56, 56], 1),
+        group_norm_silu(&[16, 320, 64, 64], 32, Nhwc),
         group_norm_silu(&[8, 128, 256, 256], 32, Nchw),
     ]
 }

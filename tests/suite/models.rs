@@ -8,10 +8,11 @@ mod networks;
 #[path = "../../examples/derain/spanet.rs"]
 mod spanet;
 
-use layers::{Conv, Layer, Library, chain};
+use layers::{Conv, Layer, Library, chain, identity};
 use rstest::rstest;
 use tch::nn::{ModuleT, Path, VarStore};
 use tch::{Device, Kind};
+use tch_ops::Activation;
 
 use crate::generic::channels_last;
 use crate::support::{as_f64, assert_within, expand, on_each_device, random};
@@ -22,8 +23,9 @@ use crate::support::{as_f64, assert_within, expand, on_each_device, random};
 #[case::spanet(1, [2, 3, 6, 7])]
 #[case::replknet(2, [2, 384, 4, 5])]
 #[case::shift_resnet(3, [3, 3, 12, 16])]
-#[case::mobilenet(4, [3, 3, 40, 40])]
-#[case::convnext(5, [2, 3, 32, 40])]
+#[case::resnet50(4, [3, 3, 64, 64])]
+#[case::mobilenet(5, [3, 3, 40, 40])]
+#[case::convnext(6, [2, 3, 32, 40])]
 fn the_benchmarks_two_sides_agree(device: Device, #[case] index: usize, #[case] shape: [i64; 4]) {
     let (network, mut stores) = (&networks::all()[index], [VarStore::new(device), VarStore::new(device)]);
     let models = [(0, Library::Ours), (1, Library::Tch)]
@@ -54,18 +56,20 @@ fn the_benchmarks_two_sides_agree(device: Device, #[case] index: usize, #[case] 
 fn resnet18(path: Path) -> Layer {
     let ours = Library::Ours;
     let unit = |path: &Path, conv: Conv| {
-        ours.normalised(path / "bn1", conv.filters, ours.conv(path / "conv1", conv), None, true)
+        ours.block([path / "conv1", path / "bn1"], identity(), conv, None, Activation::Relu)
     };
     let block = |number: i64| {
         let (path, filters) = (&path / format!("layer{}", number / 2 + 1) / (number % 2), 64 << (number / 2));
         let stride = if number > 0 && number % 2 == 0 { 2 } else { 1 };
         let shortcut = match stride {
-            1 => networks::identity(),
-            _ => ours.conv_norm(&path / "downsample", Conv::new(filters / 2, filters, 1, 2), false),
+            1 => identity(),
+            _ => {
+                ours.conv_norm(&path / "downsample", Conv::new(filters / 2, filters, 1, 2), Activation::None)
+            }
         };
         let first = unit(&path, Conv::new(filters / stride, filters, 3, stride));
-        let second = ours.conv(&path / "conv2", Conv::new(filters, filters, 3, 1));
-        ours.normalised(&path / "bn2", filters, chain([first, second]), Some(shortcut), true)
+        let second = Conv::new(filters, filters, 3, 1);
+        ours.block([&path / "conv2", &path / "bn2"], first, second, Some(shortcut), Activation::Relu)
     };
     let stem = unit(&path, Conv::new(3, 64, 7, 2)).add_fn(|x| x.max_pool2d(3, 2, 1, 1, false));
     chain([stem, chain((0..8).map(block)), networks::classifier(&path / "fc", 512, 1000)])
@@ -78,6 +82,7 @@ fn resnet18(path: Path) -> Layer {
 fn the_published_resnet18_gives_tchs_logits(device: Device) {
     let weights = std::env::var_os("TCH_OPS_RESNET18").expect("TCH_OPS_RESNET18 names the weights");
     let mut stores = [VarStore::new(device), VarStore::new(device)];
+    let _no_grad = tch::no_grad_guard();
     let (ours, theirs) = (resnet18(stores[0].root()), tch::vision::resnet::resnet18(&stores[1].root(), 1000));
     stores.iter_mut().for_each(|store| store.load(&weights).unwrap());
 
