@@ -1,6 +1,6 @@
 """`torch.compile(model, backend="tch_ops")`: our fused operators where they fit, and Inductor for the rest."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from . import functional
 from ._acceleration import acceleration
+from ._arguments import ints, padded
 from ._patterns import Chain, chain_from, example
 
 
@@ -28,6 +29,14 @@ def _fused(
 
     running_mean, running_var, eps = norm["running_mean"], norm["running_var"], norm["eps"]
     if not norm["training"]:
+        rest = weight, bias, norm["weight"], norm["bias"], running_mean, running_var
+        asks = (tensor is not None and tensor.requires_grad for tensor in (x, residual, *rest))
+        if x.dim() == 4 and not (torch.is_grad_enabled() and any(asks)):
+            stride, dilation = ints(conv["stride"]), ints(conv["dilation"])
+            x, padding = padded(x, list(weight.shape[2:]), stride, conv["padding"], dilation)
+            pairs = ([values[0], values[-1]] for values in (stride, padding, dilation))
+            settings = *pairs, conv["groups"], eps, residual, activation
+            return cast(Tensor, torch.ops.tch_ops._conv_batch_norm_eval(x, *rest, *settings))
         scale = (running_var.to(torch.promote_types(running_var.dtype, torch.float32)) + eps).rsqrt()
         scale = scale if norm["weight"] is None else scale * norm["weight"]
         offset = (-running_mean if bias is None else bias - running_mean) * scale
@@ -50,11 +59,8 @@ def _fused(
 
 def _has_own_kernels(chain: Chain) -> bool:
     """Whether its residual and activation need no pass of their own. Other chains are better left to Inductor."""
-    if example(chain.nodes[0]).dim() == 5 or not example(chain.nodes[0]).is_cuda:
-        return False
-    if chain.norm is not None and chain.norm["training"]:
-        return chain.activation in ("none", "relu") or (chain.activation == "relu6" and chain.residual is None)
-    return chain.activation == "relu" and chain.residual is None
+    y = example(chain.nodes[0])
+    return y.is_cuda and y.dim() < 5
 
 
 def _memory_format(y: Tensor) -> torch.memory_format | None:

@@ -63,7 +63,9 @@ def test_training_at_many_batch_sizes_and_then_evaluation_follow_eager(memory_fo
     torch.testing.assert_close(train(compiled, batches), train(eager, batches))
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
     torch.testing.assert_close(compiled.eval()(batches[0]), eager.eval()(batches[0]))
-    assert graphs == [SMALL] * 3
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(batches[0]), eager(batches[0]))
+    assert graphs == [SMALL] * 4
 
 
 def test_under_autocast_the_types_are_eagers(device):
@@ -106,7 +108,9 @@ def breaks_the_graph(x, conv):
 
 def views_a_channels_last_result(x, conv):
     weight = conv.weight.contiguous(memory_format=torch.channels_last)
-    return F.conv2d(x, weight, padding="same").relu().permute(0, 2, 3, 1).view(-1)
+    y = F.conv2d(x, weight, padding="same").relu()
+    # cuDNN has no channels-last result in f64.
+    return y.view(-1) if x.is_cuda else y.permute(0, 2, 3, 1).view(-1)
 
 
 @pytest.mark.parametrize(

@@ -47,12 +47,6 @@ def with_statistics(model, x):
     return model.eval()
 
 
-RESNET = {
-    "auto": {"conv2d + relu": 9, "conv2d": 11},
-    "always": {"conv2d + relu": 9, "conv2d + residual + relu": 8, "conv2d": 3},
-}
-
-
 @pytest.mark.parametrize("form", ["scripted", "traced", "frozen"])
 def test_a_resnet_keeps_its_logits_in_another_type_and_layout(form, mode, infer):
     x = torch.randn(2, 3, 40, 48)
@@ -62,7 +56,7 @@ def test_a_resnet_keeps_its_logits_in_another_type_and_layout(form, mode, infer)
     [got], rewrites = infer(script, [x], "double", "channels-last", *["once"] * (form != "scripted"))
     tolerance = 1e-4 if form == "frozen" else 1e-9
     torch.testing.assert_close(got, model.eval().double()(x.double()), rtol=0, atol=tolerance)
-    assert rewrites == RESNET[mode]
+    assert rewrites == {"conv2d + relu": 9, "conv2d + residual + relu": 8, "conv2d": 3}
 
 
 class Tricky(nn.Module):
@@ -99,9 +93,9 @@ def test_what_only_resembles_a_pattern_keeps_its_meaning(mode, infer):
     model, inputs = Tricky(), [torch.randn(2, 4, 5, 6), torch.randint(3, (5, 1))]
     got, rewrites = infer(torch.jit.script(model), inputs)
     torch.testing.assert_close(got, sorted_like_files(tree_leaves(model(*inputs))), rtol=1e-4, atol=1e-4)
-    forms = ["conv1d + silu", "conv3d + gelu", "conv2d + residual + hardswish", "conv2d + relu6"]
-    expected = dict.fromkeys([*forms, "conv2d + residual + relu"], 1) | {"conv2d": 5}
-    assert rewrites == (expected if mode == "always" else {"conv2d": 8})
+    forms = ["conv2d + residual + hardswish", "conv2d + relu6", "conv2d + residual + relu"]
+    forms += ["conv1d + silu", "conv3d + gelu"] * (mode == "always")
+    assert rewrites == dict.fromkeys(forms, 1) | {"conv2d": 5}
 
 
 def sorted_like_files(tensors):

@@ -22,14 +22,14 @@ const ADDITIONS: [Option<&str>; 3] =
 const ARGUMENTS: &str = "%x, %weight, %bias, %stride, %padding, %dilation, %groups";
 const INPUTS: &str = "%x : Tensor, %weight : Tensor, %bias : Tensor?, %stride : int[], %padding : int[], %dilation : int[], %groups : int";
 
-/// Gives each form that it found, and how often. Unless `all`, it takes only those that one kernel of ours computes.
+/// Gives each form that it found, and how often. Unless `all`, it takes only those that the rule can judge.
 pub fn rewrite(module: &mut ScriptModule, all: bool) -> Result<Vec<(String, usize)>> {
     let mut found: Vec<(String, usize)> = vec![];
     let forms = ADDITIONS.into_iter().flat_map(|addition| ENDINGS.map(|ending| (addition, ending)));
     for ((addition, (activation, constants, ending)), rank) in
         forms.flat_map(|form| [1, 2, 3].map(|rank| (form, rank)))
     {
-        if !all && !routed_conv::is_one_kernel(rank, addition.is_some(), activation) {
+        if !all && rank != routed_conv::JUDGED_RANK {
             continue;
         }
         let (operands, residual, term) = match addition {

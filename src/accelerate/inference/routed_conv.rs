@@ -19,20 +19,18 @@ pub fn register() -> Result<()> {
     REGISTERED.get_or_init(|| DEFINITION.register()).clone().map(drop)
 }
 
-/// The forms that the rule knows.
-pub fn is_one_kernel(rank: usize, has_residual: bool, activation: Activation) -> bool {
-    rank == 2 && !has_residual && matches!(activation, Activation::None | Activation::Relu)
-}
+/// The spatial axes of the dense convolutions that the rule knows.
+pub const JUDGED_RANK: usize = 2;
 
 /// An error means that only libtorch takes these arguments, as it does a residual that broadcasts.
-fn is_ours(args: &Args, activation: Activation) -> Result<bool> {
+fn is_ours(args: &Args) -> Result<bool> {
     args.check_one_device(false)?;
     let conv = ConvNdCall::of(args, false)?;
-    let (bias, residual) = (conv.bias(args)?, conv.residual(args)?);
+    let bias = conv.residual(args).and(conv.bias(args))?;
     if mode::get() == Acceleration::Always {
         return Ok(true);
     }
-    if mode::is_forced_off() || !is_one_kernel(conv.slides.len(), residual.is_some(), activation) {
+    if mode::is_forced_off() || conv.slides.len() != JUDGED_RANK {
         return Ok(false);
     }
     let window = Window::from([conv.slides[0], conv.slides[1]]);
@@ -70,7 +68,7 @@ impl Operator for RoutedConv {
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let activation = args.str("activation")?.parse()?;
-        Ok(vec![match is_ours(args, activation) {
+        Ok(vec![match is_ours(args) {
             Ok(true) => Handle::find("tch_ops::conv")?.call_for_tensor(&leading(args, 9)?)?,
             _ => by_libtorch(args, activation)?,
         }])
