@@ -26,9 +26,13 @@ LEAST, LEAST_MEAN = 1.04, 1.05
 WIDE = 1.5
 # Speed can fall off a cliff along these, so a region ends where its samples do.
 BOUNDED = {"bytes", "tensor_cores", "nhwc", "is_plain", "cudnn", "kernel_height", "kernel_width", "stride", "dilation"}
+# A tile is mostly empty below some size along these, so a region starts where its samples do.
+BOUNDED_BELOW = {"m", "n", "k"}
 # The share of a forest's trees that may expect less of a layer than the cautious guess does.
 QUANTILE = 0.15
 FOLDS = 5
+# A family whose rule gains less on held-out layers is left to libtorch: its few regions would be luck.
+LEAST_HELD_OUT = 1.03
 HEADER = """# Where the mode `auto` takes our kernels. `scripts/routing/fit.py` writes this file.
 # A line is: family, passes, margin, and a range for each feature that matters. The routes define the features.
 """
@@ -87,8 +91,11 @@ def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterat
     def visit(node: int, inside: np.ndarray, ranges: Ranges) -> Iterator[Region]:
         own = speedups[inside]
         if own.size and cautious[inside].min() >= least and statistics.geometric_mean(own) >= LEAST_MEAN:
-            columns = zip(names, values[inside].T, strict=True)
-            hull: Ranges = {name: (int(column.min()), int(column.max())) for name, column in columns if name in BOUNDED}
+            hull: Ranges = {
+                name: (int(column.min()), int(column.max()) if name in BOUNDED else ranges.get(name, (None, None))[1])
+                for name, column in zip(names, values[inside].T, strict=True)
+                if name in BOUNDED | BOUNDED_BELOW
+            }
             yield Region(ranges | hull, own.tolist(), cautious[inside].min() >= WIDE)
         elif tree.children_left[node] >= 0:
             name, last = names[tree.feature[node]], int(np.expm1(tree.threshold[node]))
@@ -108,6 +115,10 @@ def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterat
 def fit(samples: list[Sample]) -> list[Region]:
     if len(samples) < FEWEST_SAMPLES:
         return []
+    # libtorch has other kernels for each layout, so a gain in one says nothing of the other.
+    if len(layouts := {sample.features.get("nhwc") for sample in samples}) > 1:
+        parts = ([sample for sample in samples if sample.features["nhwc"] == nhwc] for nhwc in range(len(layouts)))
+        return [region for part in parts for region in fit(part)]
     # This keeps a region away from the layers that lose, since the border lies anywhere between two samples.
     cautious = np.minimum(np.quantile(guesses(samples), QUANTILE, axis=0), [sample.speedup for sample in samples])
     narrow = (region for region in regions(samples, cautious, LEAST) if not region.is_wide)
@@ -138,9 +149,12 @@ def main() -> None:
     lines = [f"# Fitted to {len(rows)} passes on: {', '.join(sorted({row['card'] for row in rows}))}."]
     print(f"{'held out':<30}{'layers':>7}{'mean':>7}{'ideal':>7}{'worst':>7}{'under 0.95':>11}")
     for name, samples in sorted(groups.items()):
-        lines += [f"{name} {region}" for region in fit(samples)]
         held = list(held_out_speedups(samples))
         mean, ideal = map(statistics.geometric_mean, (held, [max(sample.speedup, 1) for sample in samples]))
+        if mean >= LEAST_HELD_OUT:
+            lines += [f"{name} {region}" for region in fit(samples)]
+        else:
+            held, mean = [1.0] * len(held), 1.0
         print(f"{name:<30}{len(held):>7}{mean:>7.2f}{ideal:>7.2f}{min(held):>7.2f}{sum(s < 0.95 for s in held):>11}")
     args.output.write_text(HEADER + "\n".join(lines) + "\n")
 
