@@ -29,6 +29,17 @@ fn derive_abi(out: &Path) -> Result<[PathBuf; 2]> {
     Ok(paths)
 }
 
+/// One translation unit for these files of `csrc`, since most of each one's time goes to libtorch's headers.
+fn write_unity_file(out: &Path, files: &[PathBuf]) -> Result<PathBuf> {
+    let mut text = String::new();
+    for file in files {
+        text += &format!("#include \"{}\"\n", file.strip_prefix("csrc")?.display());
+    }
+    let path = out.join("bridge.cpp");
+    write_if_changed(&path, &text)?;
+    Ok(path)
+}
+
 fn bridge_compiler(native: &Native, torch: &Libtorch, source: &Path) -> Command {
     let abi = setting("LIBTORCH_CXX11_ABI").unwrap_or_else(|| "1".into());
 
@@ -83,13 +94,15 @@ fn build() -> Result<()> {
     println!("cargo::metadata=libtorch_lib={}", torch.lib.display());
 
     let mut native = Native::new(&out, &torch.lib)?;
+    let (for_cuda, common): (Vec<_>, Vec<_>) = sources(Path::new("csrc/bridge"), "cpp")?
+        .into_iter()
+        .partition(|path| path.starts_with("csrc/bridge/cuda"));
+    let for_cuda = if native.cuda.is_ok() { for_cuda } else { vec![] };
+    for source in [write_unity_file(&out, &common)?, bridge_check].into_iter().chain(for_cuda) {
+        native.add(bridge_compiler(&native, &torch, &source), &source);
+    }
     for source in sources(Path::new("csrc"), "cu")?.into_iter().chain([kernels_check]) {
         native.add_cuda(&source, &["-Icsrc".into()]);
-    }
-    for source in sources(Path::new("csrc/bridge"), "cpp")?.into_iter().chain([bridge_check]) {
-        if native.cuda.is_ok() || !source.starts_with("csrc/bridge/cuda") {
-            native.add(bridge_compiler(&native, &torch, &source), &source);
-        }
     }
     native.link("tch_ops_native")?;
     native.search_through_link("torch", &torch.lib)?;

@@ -13,6 +13,12 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+int64_t version_of(const at::Tensor& tensor) {
+  return tensor.requires_grad() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
+}  // namespace
+
 struct RustState final : torch::CustomClassHolder {
   RustState(void* state, FunctionTable table) : state(state), table(table) {}
   ~RustState() override { table.drop(state); }
@@ -21,12 +27,6 @@ struct RustState final : torch::CustomClassHolder {
   FunctionTable table;
   size_t input_count = 0;
 };
-
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.requires_grad() && !tensor.is_inference() ? tensor._version() : 0;
-}
-
-}  // namespace
 
 struct RustFunction : torch::autograd::Function<RustFunction> {
   // Function<T> tracks the tensors of a TensorList, but not those of a vector.

@@ -14,8 +14,8 @@
 namespace tch_ops::gemm {
 namespace {
 
-constexpr int kTileM = kTf32x3TileM, kTileN = kTf32x3TileN, kSplitters = kTileN / 32,
-              kProducers = kHelpers - kSplitters;
+constexpr int kTileM = kTf32x3TileM, kTileN = kTf32x3TileN, kSplitters = kTileN / 32;
+[[maybe_unused]] constexpr int kProducers = kHelpers - kSplitters;
 using Stages = Shared<kTileM, kTileN, 2>;
 
 struct Parts {

@@ -12,7 +12,7 @@
 namespace tch_ops::gemm {
 namespace {
 
-constexpr int kTransposers = kHelpers - 1;
+[[maybe_unused]] constexpr int kTransposers = kHelpers - 1;
 
 // One warp of a warpgroup that has half of a tile's rows.
 template <class T, int TileM, int TileN>
