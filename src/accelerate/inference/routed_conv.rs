@@ -65,6 +65,8 @@ struct RoutedConv;
 impl Operator for RoutedConv {
     const SCHEMA: &str = "tch_ops::_routed_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, \
                           int[] dilation, int groups, Tensor? residual, str activation) -> Tensor";
+    // A trace makes such a residual of a size.
+    const CPU_SCALARS: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         let activation = args.str("activation")?.parse()?;
