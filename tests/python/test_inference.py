@@ -98,6 +98,64 @@ def test_what_only_resembles_a_pattern_keeps_its_meaning(mode, infer):
     assert rewrites == dict.fromkeys(forms, 1) | {"conv2d": 5}
 
 
+class Gates(nn.Module):
+    """Each elementwise chain in both orders, operands that are left to libtorch, and near misses."""
+
+    def forward(self, x, whole):
+        gate, scale = x.mean((2, 3), keepdim=True) * 30, x[0, :, :1, :1] - 1
+        fused = [
+            x * gate.sigmoid(),
+            (gate + 1).sigmoid() * x,
+            x * F.hardsigmoid(gate),
+            F.hardsigmoid(x * 4) * x,
+            x * scale + x.cos(),
+            x.sin() + scale * x,
+            x.permute(0, 2, 3, 1) * scale.flatten() + x.tan().permute(0, 2, 3, 1),
+        ]
+        odd = [
+            whole.sigmoid() * x,
+            whole * whole + whole,
+            x[:, :, :1] * x[:, :, :, :1].sigmoid(),
+            x.transpose(2, 3) * (gate + 2).sigmoid(),
+            (x[:1].contiguous().sigmoid() * x).view(2, -1),
+            (x[0, 0].to_sparse() * x[0, 1] + x[0, 2].to_sparse()).to_dense(),
+        ]
+        shared = (gate + 3).sigmoid()
+        return fused, odd, [x * shared, shared, torch.add(x, x * gate, alpha=2), (gate + 4).sigmoid() * 2]
+
+
+@pytest.mark.parametrize("layout", [[], ["channels-last"]], ids=["nchw", "nhwc"])
+def test_elementwise_chains_keep_their_meaning(layout, mode, infer):
+    model, inputs = Gates(), [torch.rand(2, 4, 5, 6) * 2 - 1, torch.randint(3, (5, 1))]
+    got, rewrites = infer(torch.jit.script(model), inputs, "once", *layout)
+    torch.testing.assert_close(got, sorted_like_files(tree_leaves(model(*inputs))), check_stride=False)
+    assert rewrites == {"sigmoid gate": 6, "hardsigmoid gate": 2, "scale + residual": 5}
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "count"),
+    [("efficientnet_b0", "sigmoid gate", 16), ("mobilenet_v3_small", "hardsigmoid gate", 9)],
+)
+def test_squeeze_and_excite_keeps_a_networks_logits(name, form, count, mode, infer):
+    x = torch.randn(2, 3, 40, 48)
+    model = with_statistics(torchvision.models.get_model(name), torch.randn(8, 3, 40, 48))
+    [got], rewrites = infer(torch.jit.trace(model, x), [x], "double", "channels-last", "once")
+    torch.testing.assert_close(got, model.double()(x.double()), rtol=0, atol=1e-6)
+    assert rewrites[form] == count
+
+
+class AddsSizes(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) + x.size(2), x * x + x.size(3)
+
+
+def test_a_traced_size_may_be_an_operand(mode, infer):
+    model, x = AddsSizes(4, 4, 1), torch.randn(2, 4, 5, 6)
+    got, rewrites = infer(torch.jit.trace(model, x), [x])
+    torch.testing.assert_close(got, list(model(x)), rtol=1e-4, atol=1e-4)
+    assert rewrites == {"conv2d + residual": 1, "scale + residual": 1}
+
+
 def sorted_like_files(tensors):
     return [tensor for _, tensor in sorted((str(i), tensor) for i, tensor in enumerate(tensors))]
 

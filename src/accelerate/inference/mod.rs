@@ -3,6 +3,7 @@
 mod patterns;
 mod replays;
 mod routed_conv;
+mod routed_map;
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -52,8 +53,9 @@ impl InferenceOptions {
     }
 }
 
-/// A scripted or traced model, made ready for inference: frozen, its batch norms folded, its convolutions rewritten,
-/// and on a GPU replayed as a CUDA graph. Threads may share it. Printing it lists what was rewritten.
+/// A scripted or traced model, made ready for inference: frozen, its batch norms folded, its convolutions and
+/// gates rewritten, and on a GPU replayed as a CUDA graph. Threads may share it. Printing it lists what was
+/// rewritten.
 ///
 /// ```no_run
 /// use tch::{Device, Kind, Tensor};
@@ -69,7 +71,7 @@ pub struct InferenceModel {
     replays: Option<Replays>,
     module: ScriptModule,
     options: InferenceOptions,
-    rewrites: Vec<(String, usize)>,
+    rewrites: patterns::Found,
 }
 
 impl InferenceModel {
@@ -84,7 +86,8 @@ impl InferenceModel {
         let is_floating =
             matches!(kind, None | Some(Kind::Float | Kind::Double | Kind::Half | Kind::BFloat16));
         require!(is_floating, "kind", "Float, Double, Half or BFloat16", format_args!("{kind:?}"));
-        crate::ops::register_all().and_then(|()| routed_conv::register())?;
+        crate::ops::register_all()?;
+        routed_conv::register().and(routed_map::register())?;
         let mut module = ScriptModule::load(path, device, kind, channels_last)?;
         let rewrites = patterns::rewrite(&mut module, super::f_acceleration()? == Acceleration::Always)?;
         // A replay would not change the model's state on the host.
@@ -120,7 +123,7 @@ impl InferenceModel {
 
 impl fmt::Display for InferenceModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rewrote {} convolutions", self.rewrites.iter().map(|(_, count)| count).sum::<usize>())?;
+        write!(f, "rewrote {} patterns", self.rewrites.iter().map(|(_, count)| count).sum::<usize>())?;
         self.rewrites.iter().try_for_each(|(form, count)| write!(f, "\n{count:5}x  {form}"))
     }
 }

@@ -1,6 +1,7 @@
-//! What is rewritten in a TorchScript model: a convolution, then perhaps a residual, then perhaps an activation.
+//! What is rewritten in a TorchScript model: convolutions with their residuals and activations, and elementwise chains.
 
 use super::routed_conv;
+use super::routed_map::{self, CHAINS, Chain};
 use crate::dispatch::ScriptModule;
 use crate::{Activation, Result};
 
@@ -22,9 +23,38 @@ const ADDITIONS: [Option<&str>; 3] =
 const ARGUMENTS: &str = "%x, %weight, %bias, %stride, %padding, %dilation, %groups";
 const INPUTS: &str = "%x : Tensor, %weight : Tensor, %bias : Tensor?, %stride : int[], %padding : int[], %dilation : int[], %groups : int";
 
-/// Gives each form that it found, and how often. Unless `all`, it takes only those that the rule can judge.
-pub fn rewrite(module: &mut ScriptModule, all: bool) -> Result<Vec<(String, usize)>> {
-    let mut found: Vec<(String, usize)> = vec![];
+/// Each form that was found, and how often.
+pub type Found = Vec<(String, usize)>;
+
+/// Unless `all`, it takes only the convolutions that the rule can judge.
+pub fn rewrite(module: &mut ScriptModule, all: bool) -> Result<Found> {
+    let mut found = vec![];
+    // A residual costs less in a convolution's epilogue, so those go first.
+    rewrite_convolutions(module, all, &mut found)?;
+    for chain in &CHAINS {
+        let count = rewrite_chain(module, chain, true)? + rewrite_chain(module, chain, false)?;
+        found.extend((count > 0).then(|| (chain.name.into(), count)));
+    }
+    Ok(found)
+}
+
+fn rewrite_chain(module: &mut ScriptModule, chain: &Chain, is_inner_first: bool) -> Result<usize> {
+    let Chain { name, inner, outer, .. } = *chain;
+    let (input, c) = if inner.contains("%c") { (", %c : Tensor", "%c") } else { ("", "%absent") };
+    let (factor, alpha) = if outer == "aten::add" { (", %is_1 : Scalar", ", %is_1") } else { ("", "") };
+    let header = format!("graph(%a : Tensor, %b : Tensor{input}{factor}):\n");
+    let operands = if is_inner_first { "%inner, %a" } else { "%a, %inner" };
+    let pattern = format!("{header}  %inner = {inner}\n  %y = {outer}({operands}{alpha})\n  return (%y)");
+    let replacement = format!(
+        "{header}  %absent : NoneType = prim::Constant()\n  %name : str = prim::Constant[value=\"{name}\"]()\n  \
+         %order : bool = prim::Constant[value={}]()\n  %y : Tensor = {}(%name, %a, %b, {c}, %order)\n  return (%y)",
+        u8::from(is_inner_first),
+        routed_map::NAME
+    );
+    module.rewrite(&pattern, &replacement, routed_map::NAME)
+}
+
+fn rewrite_convolutions(module: &mut ScriptModule, all: bool, found: &mut Found) -> Result<()> {
     let forms = ADDITIONS.into_iter().flat_map(|addition| ENDINGS.map(|ending| (addition, ending)));
     for ((addition, (activation, constants, ending)), rank) in
         forms.flat_map(|form| [1, 2, 3].map(|rank| (form, rank)))
@@ -60,5 +90,5 @@ pub fn rewrite(module: &mut ScriptModule, all: bool) -> Result<Vec<(String, usiz
             None => {}
         }
     }
-    Ok(found)
+    Ok(())
 }
