@@ -59,7 +59,7 @@ def _fused(
 
 def _has_own_kernels(chain: Chain) -> bool:
     """Whether its residual and activation need no pass of their own. Other chains are better left to Inductor."""
-    y = example(chain.nodes[0])
+    y: Tensor = example(chain.nodes[0])
     return y.is_cuda and y.dim() < 5
 
 

@@ -4,9 +4,10 @@ use tch::Tensor;
 
 use super::copy::{aligned, filled};
 use super::target::address;
+use crate::Result;
 use crate::sys::abi::epilogue::{self as abi, Ending, Epilogue, PerChannel};
+use crate::tensor::activation::Activation;
 use crate::tensor::layout::Layout;
-use crate::{Activation, Result};
 
 /// Batch norm by given statistics. Only 2D convolutions take it.
 #[derive(Clone, Copy)]

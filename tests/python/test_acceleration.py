@@ -203,10 +203,10 @@ def test_what_batch_norm_saves_and_keeps(operator, training, device):
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 def test_cudnns_convolutions_with_a_relu(layout, groups, device):
     x, z = (leaf(device, 2, 8, side, side, layout=layout).detach() for side in (9, 5))
-    weight, bias = torch.randn(8, 8 // groups, 3, 3, device=device), torch.randn(8, device=device)
+    weight, biases = torch.randn(8, 8 // groups, 3, 3, device=device), [torch.randn(8, device=device), None]
     window, cuda = ([2, 2], [1, 1], [1, 1], groups), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     calls = [(aten.cudnn_convolution_relu, [], 0), (aten.cudnn_convolution_add_relu, [z, 1], z)]
-    for (operator, addend, added), bias in itertools.product(calls, [bias, None]):
+    for (operator, addend, added), bias in itertools.product(calls, biases):
         with mode("always"):
             got = operator.default.redispatch(cuda, x, weight, *addend, bias, *window)
             assert servers() == OURS
