@@ -85,7 +85,8 @@ def build(tmp_path):
 def test_pytorchs_spellings_of_cards(build, cards, codes):
     output, calls = build(TORCH_CUDA_ARCH_LIST=cards)
     assert "cargo::error" not in output
-    assert [word.split("code=")[-1] for word in calls.splitlines()[0].split() if "gencode" in word] == codes
+    kernels = [call.split() for call in calls.splitlines() if "/bin/nvcc " in call]
+    assert {tuple(word.split("code=")[-1] for word in call if "gencode" in word) for call in kernels} == {tuple(codes)}
     assert ("skipping architecture 7.5" in output) == ("Turing" in cards)
 
 
