@@ -2,8 +2,7 @@
 // tile it makes a pass for each slice of a 3D kernel and each chunk of a long row, and has any ending.
 //
 // Tile:   A thread takes register tiles of 4 x 7, 4 x 4, 4 x 8, 2 x 4 or 1 x 14 pixels of one phase. The
-// lanes
-//         have neighbouring channels.
+//         lanes have neighbouring channels.
 // Loads:  Each thread, straight from global memory. The threads along y have neighbouring tiles, so L1 serves
 //         the overlap of their windows.
 // Math:   FFMA, with a pass's weights, or in wgrad an accumulator for each of its taps, in registers.

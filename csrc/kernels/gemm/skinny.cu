@@ -2,8 +2,7 @@
 // rows. It splits K within one launch.
 //
 // Tile:   32 x 32. The two to eight warps of a block, and on Hopper up to four blocks of a cluster, take its
-// K
-//         round robin, 32 at a time.
+//         K round robin, 32 at a time.
 // Loads:  Each warp its own fragments, straight from global memory. The order of K, of M and of N within a
 //         tile is free, so it is chosen to make them vectors. B is prefetched while the previous kernel runs.
 // Math:   mma.sync.

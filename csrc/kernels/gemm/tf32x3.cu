@@ -4,9 +4,8 @@
 // Tile:   128 x 64, and 32 of K.
 // Loads:  Two producer warps issue TMA loads, as in wgmma.cu. Two more warps split B in shared memory.
 // Math:   Two consumer warpgroups split their 64 rows of A in registers. Tensor cores truncate as they add,
-// so
-//         each K tile's high product is added up in plain f32. The two corrections are too small for that to
-//         matter, and have accumulators of their own, which an infinity can spoil without harm.
+//         so each K tile's high product is added up in plain f32. The two corrections are too small for that
+//         to matter, and have accumulators of their own, which an infinity can spoil without harm.
 // Shared: Six stages of A and both parts of B, and the store buffers.
 // Bound:  The bandwidth of shared memory.
 #include "kernels/gemm/wgmma_epilogue.cuh"
