@@ -8,6 +8,7 @@ mod routed_map;
 use std::borrow::Borrow;
 use std::fmt;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use replays::Replays;
 use tch::{Device, Kind, Tensor};
@@ -18,6 +19,13 @@ use crate::cuda::Graph;
 use crate::dispatch::ScriptModule;
 use crate::error::require;
 use crate::tensor::layout::Layout;
+
+/// The private operators that a rewritten model calls.
+fn register_routed() -> Result<()> {
+    static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
+    let definitions = [&routed_conv::DEFINITION, &routed_map::DEFINITION];
+    REGISTERED.get_or_init(|| definitions.into_iter().try_for_each(|own| own.register().map(drop))).clone()
+}
 
 /// The settings of an [`InferenceModel`].
 #[derive(Debug, Clone)]
@@ -87,7 +95,7 @@ impl InferenceModel {
             matches!(kind, None | Some(Kind::Float | Kind::Double | Kind::Half | Kind::BFloat16));
         require!(is_floating, "kind", "Float, Double, Half or BFloat16", format_args!("{kind:?}"));
         crate::ops::register_all()?;
-        routed_conv::register().and(routed_map::register())?;
+        register_routed()?;
         let mut module = ScriptModule::load(path, device, kind, channels_last)?;
         let rewrites = patterns::rewrite(&mut module, super::f_acceleration()? == Acceleration::Always)?;
         // A replay would not change the model's state on the host.

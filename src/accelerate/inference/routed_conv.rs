@@ -1,7 +1,5 @@
 //! What a rewritten model calls. A graph holds no shapes, so each call chooses between `conv` and what it replaced.
 
-use std::sync::OnceLock;
-
 use tch::Tensor;
 
 use crate::accelerate::routes::conv::is_forward_faster;
@@ -13,11 +11,7 @@ use crate::{Activation, Result, Window};
 
 pub const NAME: &str = "tch_ops::_routed_conv";
 
-pub fn register() -> Result<()> {
-    static DEFINITION: Definition = Definition::of::<RoutedConv>().composite();
-    static REGISTERED: OnceLock<Result<bool>> = OnceLock::new();
-    REGISTERED.get_or_init(|| DEFINITION.register()).clone().map(drop)
-}
+pub static DEFINITION: Definition = Definition::of::<RoutedConv>().composite();
 
 /// The spatial axes of the dense convolutions that the rule knows.
 pub const JUDGED_RANK: usize = 2;

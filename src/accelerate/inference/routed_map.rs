@@ -1,7 +1,5 @@
 //! What a rewritten model calls for a chain of elementwise operators. Each call chooses between `map` and the chain.
 
-use std::sync::OnceLock;
-
 use tch::{TchError, Tensor};
 
 use crate::accelerate::{Acceleration, mode};
@@ -12,11 +10,7 @@ use crate::{Error, Result};
 
 pub const NAME: &str = "tch_ops::_routed_map";
 
-pub fn register() -> Result<()> {
-    static DEFINITION: Definition = Definition::of::<RoutedMap>().composite();
-    static REGISTERED: OnceLock<Result<bool>> = OnceLock::new();
-    REGISTERED.get_or_init(|| DEFINITION.register()).clone().map(drop)
-}
+pub static DEFINITION: Definition = Definition::of::<RoutedMap>().composite();
 
 /// An inner operator on `b` and perhaps `c`, and an outer one on `a` and that result, in either order.
 pub struct Chain {
@@ -68,14 +62,15 @@ fn follows(operand: &Tensor, shape: &[i64], order: &[usize]) -> bool {
 
 /// The layout of libtorch's result, if `map` is to serve. The model may view that result, so it must be kept.
 fn own_layout(operands: &[&Tensor]) -> Result<Option<Layout>> {
+    let is_wanted =
+        mode::get() == Acceleration::Always || operands[0].device().is_cuda() && !mode::is_forced_off();
     // Compressed sparse tensors have no strides.
-    if operands.iter().any(|operand| operand.is_sparse() || steps(operand).is_err()) {
+    if !is_wanted || operands.iter().any(|operand| operand.is_sparse() || steps(operand).is_err()) {
         return Ok(None);
     }
     let size = |operand: &&&Tensor| (operand.numel(), operand.dim());
     let Some(&largest) = operands.iter().max_by_key(size) else { return Ok(None) };
     let (device, kind) = (largest.device(), largest.f_kind()?);
-    let is_wanted = mode::get() == Acceleration::Always || device.is_cuda() && !mode::is_forced_off();
     let (layout, shape) = (Layout::of(largest)?, largest.size());
     let order = layout.order(shape.len());
     let fits = |operand: &&Tensor| {
@@ -83,7 +78,7 @@ fn own_layout(operands: &[&Tensor]) -> Result<Option<Layout>> {
             && check::floating("operand", operand).is_ok_and(|own| own == kind)
             && follows(operand, &shape, &order)
     };
-    Ok((is_wanted && layout.holds(largest)? && operands.iter().all(fits)).then_some(layout))
+    Ok((layout.holds(largest)? && operands.iter().all(fits)).then_some(layout))
 }
 
 struct RoutedMap;

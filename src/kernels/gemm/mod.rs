@@ -119,7 +119,8 @@ impl Problem for GemmProblem {
         if beats_wgmma {
             list.offer(small(), EMPTY);
         }
-        if skinny::is_best(self) {
+        let is_skinny_best = skinny::is_best(self);
+        if is_skinny_best {
             self.offer_skinny(list, EMPTY);
         }
         let has_tma = self.offer_wgmma(list);
@@ -127,7 +128,7 @@ impl Problem for GemmProblem {
             list.offer(small(), EMPTY);
         }
         let [m, n, _] = self.mnk();
-        if !has_tma && self.suits_wgmma() && self.shift_border.is_none() && m.min(n) >= 16 {
+        if !has_tma && m.min(n) >= 16 {
             let padded = std::iter::once_with(|| PaddedConfig::new(self)).flatten();
             list.offer(
                 padded.map(Box::new).map(GemmConfig::Padded),
@@ -140,7 +141,7 @@ impl Problem for GemmProblem {
                 reason,
             );
         }
-        if !skinny::is_best(self) {
+        if !is_skinny_best {
             self.offer_skinny(list, LARGER);
         }
         if has_vector && !is_vector_best {

@@ -12,7 +12,7 @@ use crate::kernels::norm::{self, Forward, Running, Settings};
 use crate::ops::Builtin;
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, f_conv2d, set_some};
-use crate::sys::ffi::tch_ops_is_grad_enabled;
+use crate::sys::is_grad_enabled;
 use crate::tensor::{check, wanted};
 use crate::{Activation, Conv2dOptions, Result, Window};
 
@@ -122,7 +122,7 @@ impl Operator for AfterConv {
         let (window, groups, needed) =
             (conv.window, conv.groups, [pass.needs("x")?, pass.needs("weight")?, false]);
         // Autograd must see that the gradients depend on it, or a second derivative would leave that out.
-        let convolved = match tch_ops_is_grad_enabled() {
+        let convolved = match is_grad_enabled() {
             true => f_conv2d(conv.x, conv.weight, None, Conv2dOptions { window, groups, relu: false })?,
             false => pass.output(3)?.shallow_clone(),
         };

@@ -11,7 +11,7 @@ use crate::kernels::conv::Conv;
 use crate::kernels::{self, Fusion};
 use crate::ops::Builtin;
 use crate::ops::conv::{bias_gradient, f_conv2d, one_gradient, set_some};
-use crate::sys::ffi::tch_ops_is_grad_enabled;
+use crate::sys::is_grad_enabled;
 use crate::tensor::wanted;
 use crate::{Activation, Conv2dOptions, Result, Window};
 
@@ -36,7 +36,7 @@ impl Form {
     pub fn convolve(&self, [x, weight]: [&Tensor; 2], fusion: Fusion) -> Result<Tensor> {
         let Fusion { bias, residual, activation, .. } = fusion;
         let trains = [Some(x), Some(weight), bias, residual].into_iter().flatten().any(Tensor::requires_grad);
-        let keeps_slope = has_slope(activation) && trains && tch_ops_is_grad_enabled();
+        let keeps_slope = has_slope(activation) && trains && is_grad_enabled();
         let mut arguments = self.after([x.into(), weight.into(), bias.into()]);
         arguments.extend([residual.into(), activation.into(), keeps_slope.into()]);
         Ok(FusedConv::call(&arguments)?.swap_remove(0))
@@ -160,7 +160,7 @@ impl Operator for FusedConv {
         let (grad, by_bias) = match (activation, pass.output(1)) {
             (Activation::None, _) => (grad.shallow_clone(), None),
             (Activation::Relu, _) => epilogue::through_relu(pass.output(0)?, grad, needs_bias)?,
-            (_, Ok(slope)) if !tch_ops_is_grad_enabled() => epilogue::through_slope(slope, grad, needs_bias)?,
+            (_, Ok(slope)) if !is_grad_enabled() => epilogue::through_slope(slope, grad, needs_bias)?,
             // The slope has no derivative, so for a higher order the activation's input is computed again.
             _ => {
                 let (bias, residual) = (args.optional_tensor("bias")?, args.optional_tensor("residual")?);
