@@ -104,7 +104,7 @@ const F32: Kind = Kind::Float;
 
 /// Layers of real networks, with TF32 as libtorch starts.
 #[rstest]
-#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::H100, &["gemm wgmma"])]
+#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::H100, &["gemm wgmma 256x128 splits=1"])]
 #[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::A100, &["gemm gather mma splits=1"])]
 #[case(cases::matmul(&[8192, 8192], &[8192, 8192]), F32, false, Gpu::H100, &["gemm wgmma tf32x3 splits=1"])]
 #[case(cases::matmul(&[8192, 64], &[64, 8192]), F32, false, Gpu::H100, &["gemm gather ffma splits=1"])]
