@@ -11,6 +11,7 @@ use crate::error::{or_panic, require};
 use crate::ops::Builtin;
 use crate::ops::batch_norm::after_conv::AfterConv;
 use crate::ops::batch_norm::folded::Folded;
+use crate::tensor::wanted;
 use crate::{Activation, Result, sys};
 
 /// [`crate::conv_batch_norm`] with its variables, and with running statistics for evaluation.
@@ -60,10 +61,9 @@ impl ConvBatchNorm {
         let is_fused = rank == 4 && !sys::is_tracing();
 
         let tensors = [Some(x), Some(weight), bias, scale, offset, mean, var];
-        let needs_gradient = sys::is_grad_enabled()
-            && tensors.into_iter().chain([residual]).flatten().any(Tensor::requires_grad);
+        let needs_gradient = || wanted::by_any(tensors.into_iter().chain([residual]));
         match (train, bias) {
-            (false, _) if is_fused && !needs_gradient => Folded::call_one(&arguments(&tensors)),
+            (false, _) if is_fused && !needs_gradient() => Folded::call_one(&arguments(&tensors)),
             (true, None) if is_fused => {
                 let mut arguments = arguments(&[Some(x), Some(weight), scale, offset]);
                 arguments.extend([mean.into(), var.into(), momentum.into()]);

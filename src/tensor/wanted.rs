@@ -5,6 +5,12 @@ use tch::Tensor;
 use crate::Result;
 use crate::dispatch::{Args, Backward, Value};
 use crate::error::require;
+use crate::sys::is_grad_enabled;
+
+/// Whether autograd records a call on these tensors.
+pub fn by_any<'a>(tensors: impl IntoIterator<Item = Option<&'a Tensor>>) -> bool {
+    is_grad_enabled() && tensors.into_iter().flatten().any(Tensor::requires_grad)
+}
 
 pub fn flags(wanted: &[bool]) -> Value {
     Value::Ints(wanted.iter().map(|&flag| i64::from(flag).into()).collect())

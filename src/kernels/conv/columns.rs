@@ -21,9 +21,8 @@ pub fn suits(conv: &ConvProblem) -> bool {
 }
 
 fn pointwise(conv: &Geometry) -> Geometry {
-    let channels = conv.axes.iter().fold(conv.channels, |all, axis| all * i64::from(axis.kernel));
     Geometry {
-        channels,
+        channels: conv.channels * conv.planar_taps(),
         axes: conv.axes.map(|axis| Axis::untouched(axis.outputs)),
         layout: Layout::Contiguous,
         ..*conv

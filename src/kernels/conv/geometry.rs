@@ -19,6 +19,11 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// Without those along a depth.
+    pub fn planar_taps(&self) -> i64 {
+        self.axes.iter().map(|axis| i64::from(axis.kernel)).product()
+    }
+
     pub fn input_sizes(&self) -> [i64; 4] {
         [self.batch, self.groups * self.channels, self.axes[0].size.into(), self.axes[1].size.into()]
     }

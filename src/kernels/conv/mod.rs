@@ -74,7 +74,7 @@ impl Problem for ConvProblem {
         let is_pointwise = self.axes.iter().all(|axis| (axis.kernel, axis.stride, axis.padding) == (1, 1, 0));
         let is_whole = |count: i64| count % self.machine.vector() == 0;
         let has_vectors = is_whole(self.channels) && is_whole(self.filters);
-        let taps = self.axes.iter().map(|axis| i64::from(axis.kernel)).product::<i64>();
+        let taps = self.planar_taps();
         let products =
             self.output_sizes().into_iter().chain([self.channels, taps]).fold(1, i64::saturating_mul);
         // The direct kernel's two launches would take longer than the work.

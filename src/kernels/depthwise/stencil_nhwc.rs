@@ -27,7 +27,7 @@ fn tiles(problem: &DepthwiseProblem) -> Vec<([i64; 2], i64)> {
     let (large, small, outputs) = ([4, columns], [2, 4], problem.outputs());
     // A thread that has only a tile or two would mostly wait for the long code of a large one.
     let has_many = |least: i64| outputs >= least && filling(problem, large) > 0.8 * filling(problem, small);
-    let mut tiles = match (bytes_of(problem.kind), problem.kernel().iter().product()) {
+    let mut tiles = match (bytes_of(problem.kind), problem.planar_taps()) {
         _ if is_line(problem) => vec![(LINE_TILE, 4)],
         (2, 9) if has_many(6 << 20) => vec![(large, 4), (small, 4), (small, 2)],
         (2, 9) if outputs >= 1 << 20 => vec![(small, 4), (small, 2), (large, 4)],
@@ -52,8 +52,7 @@ fn filling(problem: &DepthwiseProblem, tile: [i64; 2]) -> f64 {
 
 /// It loses where the phases are too short for its tiles, and where few threads would run the code of many taps.
 pub fn is_best(problem: &DepthwiseProblem) -> bool {
-    let (taps, is_dilated) =
-        (problem.kernel().iter().product::<i64>(), problem.axes.iter().any(|a| a.dilation > 1));
+    let (taps, is_dilated) = (problem.planar_taps(), problem.axes.iter().any(|a| a.dilation > 1));
     let is_full = !(is_dilated || is_line(problem))
         || tiles(problem).first().is_some_and(|&(tile, _)| filling(problem, tile) >= 0.5);
     let has_threads = taps < 49 && !is_line(problem) || problem.outputs() >= 1 << 19;

@@ -76,7 +76,7 @@ pub struct GatherConfig {
 impl GatherConfig {
     pub fn new(problem: &GemmProblem, math: Math) -> Self {
         let GemmProblem { machine, a, b, out, batch, offsets, shift_border, .. } = problem;
-        let ([m, n, k], batches) = (problem.mnk(), batch[0] * batch[1]);
+        let ([m, n, k], batches) = (problem.mnk(), problem.batches());
         // K is split until the card is full, while a split still repays its partial sums.
         let splits = match math {
             Math::Naive => (1024 * TUNED_SMS / (m * n * batches)).min(k.isqrt()).min(k / 32),

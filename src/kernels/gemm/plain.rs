@@ -60,8 +60,10 @@ impl PlainProblem {
         if condition { Self { problem: self.problem.swapped(), is_swapped: !self.is_swapped } } else { *self }
     }
 
-    fn batches(&self) -> i64 {
-        self.problem.batch[0] * self.problem.batch[1]
+    /// Whether each matrix is one tile, with a K that one warp can take.
+    fn fits_a_warp(&self) -> bool {
+        let [m, n, k] = self.problem.mnk();
+        m.max(n) <= SMALL_TILE && k <= 128
     }
 
     /// Whether `vector` can run it, and whether it is the best.
@@ -75,9 +77,9 @@ impl PlainProblem {
     /// Whether `small` beats the kernels on wgmma, and whether it beats the others with large tiles.
     pub fn suits_small(&self) -> (bool, bool) {
         let (machine, [m, n, k]) = (self.problem.machine, self.problem.mnk());
-        let (is_tiny, is_quick) = (m.max(n) <= SMALL_TILE && k <= 128, self.problem.products() <= 1 << 26);
+        let (is_tiny, is_quick) = (self.fits_a_warp(), self.problem.products() <= 1 << 26);
         // Without tensor cores, the large tile wins only once it is half full on most SMs.
-        let fills_no_card = m.min(n) <= SMALL_TILE || m * n * self.batches() <= 1 << 19 && k <= 2048;
+        let fills_no_card = m.min(n) <= SMALL_TILE || m * n * self.problem.batches() <= 1 << 19 && k <= 2048;
         match machine.has_tensor_cores() {
             true => (is_tiny, is_tiny || is_quick),
             false => (is_tiny || fills_no_card && is_quick, fills_no_card),
@@ -96,7 +98,7 @@ impl PlainProblem {
         let [m, n, k] = self.problem.mnk();
         let k_per_split = round_up(ceil_div(k, splits.max(1)), 32);
         let counts = [ceil_div(n, tile[1]), ceil_div(m, tile[0]), ceil_div(k, k_per_split)];
-        let tasks = counts.iter().try_fold(self.batches(), |tasks, &count| tasks.checked_mul(count));
+        let tasks = counts.iter().try_fold(self.problem.batches(), |tasks, &count| tasks.checked_mul(count));
         let tasks = tasks.filter(|&tasks| tasks < 1 << 28)?;
         let split_k = (counts[2] > 1).then(|| SplitK::new(counts[2], batch, out, machine.kind));
         let [a, b] = [a, b].map(|Operand { mn, k, batch, .. }| Plain {
@@ -143,7 +145,7 @@ impl PlainProblem {
     fn vector(&self, vector: i64, is_k_major: bool) -> Option<PlainConfig> {
         let ([m, n, k], out) = (self.problem.mnk(), self.problem.out);
         let (columns, steps) = if is_k_major { (1, k / vector) } else { (vector, k) };
-        let unsplit = m * n / columns * self.batches();
+        let unsplit = m * n / columns * self.problem.batches();
         // K is shared until the card is full or a thread has four steps left, and so that no sum grows long.
         let wanted = (1024 * TUNED_SMS / unsplit).min(steps / 4).max(ceil_div(k, LONGEST_THREAD_SUM));
         // A warp reads whole lines of memory where it can.
@@ -164,9 +166,9 @@ impl PlainProblem {
 
     /// For halves in matrices that fit one tile.
     pub fn tiny_config(&self) -> Option<PlainConfig> {
-        let (GemmProblem { machine, a, b, out, .. }, [m, n, k]) = (self.problem, self.problem.mnk());
+        let GemmProblem { machine, a, b, out, .. } = self.problem;
         let is_near = [a.mn, a.k, b.mn, b.k, out.m, out.n].into_iter().all(|index| stride(index) < 1 << 23);
-        if machine.element_bytes() != 2 || m.max(n) > SMALL_TILE || k > 128 || !is_near {
+        if machine.element_bytes() != 2 || !self.fits_a_warp() || !is_near {
             return None;
         }
         let (gemm, _) = self.tasks([SMALL_TILE; 2], 1, SMALL_WARPS, Grid::new(0, [32, SMALL_WARPS], 0))?;
@@ -180,7 +182,7 @@ impl PlainProblem {
         // A warp's lanes store along N.
         let own = self.swapped_if(self.problem.out.n.spacing() > self.problem.out.m.spacing());
         let [m, n, k] = own.problem.mnk();
-        let tiles = ceil_div(m, SMALL_TILE) * ceil_div(n, SMALL_TILE) * own.batches();
+        let tiles = ceil_div(m, SMALL_TILE) * ceil_div(n, SMALL_TILE) * own.problem.batches();
         // Two blocks fit an SM.
         let (chunks, room) = (ceil_div(k, SMALL_TILE), 2 * SMALL_WARPS * TUNED_SMS / tiles);
         let wanted = room.min(chunks).max(ceil_div(k, LONGEST_THREAD_SUM));

@@ -100,6 +100,10 @@ impl GemmProblem {
         m * n <= 4096 / k
     }
 
+    pub(super) fn batches(&self) -> i64 {
+        self.batch[0] * self.batch[1]
+    }
+
     pub(super) fn products(&self) -> i64 {
         self.mnk().into_iter().chain(self.batch).fold(1, i64::saturating_mul)
     }
@@ -126,7 +130,7 @@ impl GemmProblem {
 
 impl fmt::Display for GemmProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([m, n, k], batch) = (self.mnk(), self.batch[0] * self.batch[1]);
+        let ([m, n, k], batch) = (self.mnk(), self.batches());
         let major = |operand: &Operand| match operand.image {
             Some(_) => "an image",
             None if operand.k.spacing() <= operand.mn.spacing() => "K-major",

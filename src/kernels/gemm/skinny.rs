@@ -50,7 +50,7 @@ fn operand(problem: &GemmProblem, own: &Operand, offset: i64) -> Option<SkinnyOp
 
 fn tiles_of(problem: &GemmProblem) -> i64 {
     let [m, n, _] = problem.mnk();
-    ceil_div(m, SKINNY_TILE) * ceil_div(n, SKINNY_TILE) * problem.batch[0] * problem.batch[1]
+    ceil_div(m, SKINNY_TILE) * ceil_div(n, SKINNY_TILE) * problem.batches()
 }
 
 /// Whether it beats the kernels with large tiles. A *step* is one tile's 32 of K. The limits are from timings of the

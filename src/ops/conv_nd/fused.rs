@@ -35,8 +35,7 @@ impl Form {
 
     pub fn convolve(&self, [x, weight]: [&Tensor; 2], fusion: Fusion) -> Result<Tensor> {
         let Fusion { bias, residual, activation, .. } = fusion;
-        let trains = [Some(x), Some(weight), bias, residual].into_iter().flatten().any(Tensor::requires_grad);
-        let keeps_slope = has_slope(activation) && trains && is_grad_enabled();
+        let keeps_slope = has_slope(activation) && wanted::by_any([Some(x), Some(weight), bias, residual]);
         let mut arguments = self.after([x.into(), weight.into(), bias.into()]);
         arguments.extend([residual.into(), activation.into(), keeps_slope.into()]);
         Ok(FusedConv::call(&arguments)?.swap_remove(0))

@@ -95,11 +95,11 @@ impl TmaGemm {
     }
 
     fn tilings(&self) -> Vec<Tiling> {
-        let GemmProblem { machine, out, batch, .. } = &self.problem;
+        let GemmProblem { machine, out, .. } = &self.problem;
         let model = CostModel {
             m: self.operands[0].rows.into(),
             n: self.operands[1].rows.into(),
-            batches: batch[0] * batch[1],
+            batches: self.problem.batches(),
             k_tiles: self.k_tiles(),
             element_bytes: machine.element_bytes(),
             is_tf32x3: !machine.has_tensor_cores(),
@@ -157,7 +157,7 @@ impl TmaGemm {
         };
         let ([mut a, mut b], batch) = (self.operands, self.problem.batch);
         let (tiles_m, tiles_n) = (ceil_div(a.rows.into(), tile[0]), ceil_div(b.rows.into(), tile[1]));
-        let count = tiles_m * tiles_n * splits * batch[0] * batch[1];
+        let count = tiles_m * tiles_n * splits * self.problem.batches();
         // A block keeps to one column of tiles if the blocks are a multiple of those, which must not cost a wave.
         let even = TUNED_SMS / tiles_n * tiles_n;
         let can_keep_column =
