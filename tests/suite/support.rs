@@ -148,10 +148,14 @@ pub fn assert_within(what: &str, got: &Tensor, expected: &Tensor, tolerance: f64
     let [got, expected] =
         [got, expected].map(|tensor| tensor.detach().to(expected.device()).to_kind(Kind::Double));
     let errors = (&got - &expected).abs().nan_to_num(f64::INFINITY, f64::INFINITY, None).reshape(-1);
-    let (worst, scale) = (errors.argmax(0, false).int64_value(&[]), expected.abs().max().double_value(&[]));
+    let scale = expected.abs().max();
+    // One wait for the GPU, which the suite's processes take in turns.
+    if errors.max().le_tensor(&(&scale * tolerance)).int64_value(&[]) == 1 {
+        return;
+    }
+    let (worst, scale) = (errors.argmax(0, false).int64_value(&[]), scale.double_value(&[]));
     let at = |tensor: &Tensor| tensor.reshape(-1).double_value(&[worst]);
-    assert!(
-        at(&errors) <= tolerance * scale,
+    panic!(
         "{what}: element {worst} of {:?} is {}, expected {} (largest {scale}, tolerance {tolerance})",
         got.size(),
         at(&got),
