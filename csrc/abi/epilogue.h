@@ -35,6 +35,8 @@ struct Epilogue {
 
   // Whether it has no more than a bias and a ReLU.
   __host__ __device__ bool is_plain() const { return ending.is_plain() && !norm.is_present(); }
+  __host__ __device__ bool is_at_most_bias() const { return ending.is_empty() && !norm.is_present(); }
+  __host__ __device__ bool is_empty() const { return !bias && is_at_most_bias(); }
 };
 
 }  // namespace tch_ops

@@ -27,17 +27,19 @@ struct SplitK {
                                  (int64_t(split) * vectors + index) * kWidth);
   }
 
-  __device__ void store(const Vector<Acc<T>, kWidth>& totals) const {
+  __device__ void store(Vector<Acc<T>, kWidth> totals) const {
     const Output& out = p.out;
     Digits digits{index};
     const int n = digits.next(ceil_div(out.n.count, kWidth)) * kWidth, m = digits.next(out.m.count);
     const Place row = place_of(out.m, m);
     const int64_t offset = out.batch_offset(out.batch, digits.rest) + row.offset;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
+    // A loop, since fetching the code takes longer than running it.
+#pragma unroll 1
+    for (int i = 0; i < kWidth && n + i < out.n.count; ++i) {
       const Place column = place_of(out.n, n + i);
-      if (n + i < out.n.count && row.x + column.x < out.width)
-        store_result<T>(out, offset + column.offset, totals[i], digits.rest, m, n + i);
+      if (row.x + column.x < out.width)
+        store_result<T>(out, offset + column.offset, totals[0], digits.rest, m, n + i);
+      totals = {totals[1], totals[2], totals[3]};
     }
   }
 };

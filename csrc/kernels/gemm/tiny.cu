@@ -69,7 +69,7 @@ __global__ __launch_bounds__(32 * kSmallWarps, 3) void tiny_kernel(const __grid_
             accumulators[i / 16][i % 8 / 2][i / 8 % 2 * 2 + i % 2]);
     }
   };
-  if (out.epilogue.bias || !out.epilogue.ending.is_empty() || out.epilogue.norm.is_present()) {
+  if (!out.epilogue.is_empty()) {
     return for_results([&](bool is_present, int row, int column, float sum) {
       if (is_present)
         call_store_ended_result<T>(out, corner + row * down + column * across, sum, task.batch, task.m + row,

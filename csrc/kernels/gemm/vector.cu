@@ -41,10 +41,10 @@ __global__ __launch_bounds__(kVectorThreads) void vector_kernel(const __grid_con
 
   const Output& out = gemm.out;
   const int64_t offset = task.output_offset(out);
-  if (kColumns > 1 && p.stores_vectors && out.epilogue.ending.is_empty() && !out.epilogue.norm.is_present()) {
+  if (kColumns > 1 && p.stores_vectors && out.epilogue.is_at_most_bias()) {
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) sums[i] += bias_of<T>(out.epilogue, task.batch, task.m, task.n + i);
-    return store(reinterpret_cast<T*>(static_cast<char*>(out.data) + offset), narrow<T>(sums));
+    return store(bytes_after(static_cast<T*>(out.data), offset), narrow<T>(sums));
   }
 #pragma unroll
   for (int i = 0; i < kColumns; ++i)

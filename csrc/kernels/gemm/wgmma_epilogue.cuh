@@ -25,8 +25,9 @@ struct WarpEpilogue {
 
   __device__ char* next_buffer() { return shared.stores[warp][buffer ^= 1]; }
 
-  // At most a bias and a ReLU. It is unrolled, so that the accumulators need no copy.
-  template <class Out>
+  // At most a bias, a ReLU and the sums. It is unrolled, so that the accumulators need no copy. Without any
+  // of them it is `Bare`: code that L2 does not hold waits for memory at each jump over a part.
+  template <class Out, bool Bare>
   __device__ __forceinline__ void store_plain(const Tile& tile, const Accumulators& accumulators) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
@@ -38,16 +39,15 @@ struct WarpEpilogue {
         if (rows <= 0 || at.x >= p.b.rows) break;
         Vector<float, kLine<Out> / 2> values;
         memcpy(&values, accumulators[box] + column / 2, sizeof(values));
-        if constexpr (std::is_same_v<Out, T>) {
+        if constexpr (!Bare) {
           add_bias<T, kLine<Out> / 2>(p.epilogue, values.values, row, at.x, p.a.rows, p.b.rows);
           if (p.epilogue.ending.activation == Activation::Relu) activate(Activation::Relu, values);
         }
         char* lines = next_buffer();
         store_lines<Out>(lines, values.values, maps.out, p.out.tensor.is_im2col, at);
-        if (std::is_same_v<Out, T> && p.sums)
-          sums[column / kUnit].add(column % kUnit / 32, lines, rows, summed_rows == 0);
+        if (!Bare && p.sums) sums[column / kUnit].add(column % kUnit / 32, lines, rows, summed_rows == 0);
       }
-      summed_rows += max(rows, 0);
+      if (!Bare) summed_rows += max(rows, 0);
     }
   }
 
@@ -112,9 +112,10 @@ struct WarpEpilogue {
   }
 
   __device__ __forceinline__ void store(const Tile& tile, const Accumulators& accumulators) {
-    if (sizeof(T) == 2 && p.is_wide) return store_plain<float>(tile, accumulators);
+    if (sizeof(T) == 2 && p.is_wide) return store_plain<float, true>(tile, accumulators);
+    if (!p.is_ragged && !p.sums && p.epilogue.is_empty()) return store_plain<T, true>(tile, accumulators);
     p.is_ragged || !p.epilogue.is_plain() ? store_general(tile, accumulators)
-                                          : store_plain<T>(tile, accumulators);
+                                          : store_plain<T, false>(tile, accumulators);
   }
 
   // After the last tile. With sums, all of a block's tiles had the same columns.

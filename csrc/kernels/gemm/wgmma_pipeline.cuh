@@ -44,14 +44,15 @@ __device__ __forceinline__ Shared& start_pipeline(const WgmmaParams& p, const Ma
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   // The swizzle goes by addresses.
   if (shared_address(&shared) % (8 * kLineBytes) != 0) __trap();
-  if (threadIdx.x < shared.kStages) {
-    shared.full[threadIdx.x].init(1);
-    shared.reworked[threadIdx.x].init(reworkers * 32);
-    shared.empty[threadIdx.x].init(kConsumers);
+  if (threadIdx.x == 32 * kConsumers)
+    prefetch_tensor_map(maps.a), prefetch_tensor_map(maps.b), prefetch_tensor_map(maps.out);
+  // A warp for each stage, since the lanes of one would take turns.
+  if (const int stage = threadIdx.x / 32; threadIdx.x % 32 == 0 && stage < shared.kStages) {
+    shared.full[stage].init(1);
+    shared.reworked[stage].init(reworkers * 32);
+    shared.empty[stage].init(kConsumers);
     fence_proxy_async();
   }
-  if (threadIdx.x == 32)
-    prefetch_tensor_map(maps.a), prefetch_tensor_map(maps.b), prefetch_tensor_map(maps.out);
   __syncthreads();
   await_previous_kernel();
   let_next_kernel_start();
@@ -149,7 +150,7 @@ __device__ __forceinline__ void produce(const WgmmaParams& p, const Maps& maps, 
 template <bool MnMajor, class Write>
 __device__ __forceinline__ void rework_box(const char* box, Write&& write) {
   const int lane = threadIdx.x % 32, across = lane % 8;
-  auto at = [&](int line, int vector) { return line * kLineBytes + (vector ^ line % 8) * 16; };
+  auto at = [&](int line, int vector) { return swizzled(line, vector * 16); };
   auto source = [&](int i) { return at((across ^ (lane / 8 + i / 4 * 4)) * 4 + i % 4, across); };
   Vector<float, 4> lines[8];
 #pragma unroll
