@@ -190,6 +190,36 @@ struct ToeplitzParams {
 };
 TCH_OPS_LAUNCHER(depthwise_toeplitz, ToeplitzParams);
 
+constexpr int kToeplitzNhwcThreads = 256, kToeplitzNhwcBlocks = 3;
+
+// A rectangle of halves in each plane. Distances are in bytes.
+struct PlaneBox {
+  int32_t start, pitch;
+  Divisor quads;  // of columns, in a row
+};
+
+// An *octet* is eight columns. Results a dilation apart are a *phase*.
+struct ToeplitzNhwcTiling {
+  PlaneBox window, grads;
+  // The digits of a task, fastest first. What is left is the sample.
+  Divisor column_phases, tiles_across, row_phases, tiles_down;
+  Divisor groups;                // how many blocks the channels take
+  Divisor entries, row_entries;  // of a plane's table: its pairs of weights, or in wgrad its sums
+  int32_t height, width;         // of a task
+  int32_t top, left;             // from a result to its first tap
+  int32_t across, reach;         // in octets: a task's width, and the window's that each meets at once
+  int32_t vector_bits;           // a block has 8 << vector_bits channels
+  int32_t plane_bytes, table_bytes, result_pitch;
+  uint32_t tasks;
+};
+
+struct ToeplitzNhwcParams {
+  Conv conv;
+  ToeplitzNhwcTiling tiling;
+  Grid grid;
+};
+TCH_OPS_LAUNCHER(depthwise_toeplitz_nhwc, ToeplitzNhwcParams);
+
 // A thread has a run of this many neighbouring accumulators.
 constexpr int kRun = 8, kSlidingThreads = 512;
 
@@ -266,7 +296,7 @@ struct PolyphaseTiling {
   PhaseAxis axes[3];
   Lattice window, grads;
   int32_t planes, groups;  // a block's channels, and how many blocks the channels take
-  int32_t is_plane_major;  // whether neighbouring lanes have neighbouring planes, or else columns
+  int32_t plane_digit;     // how many of x, y and z change faster with the thread. In wgrad, none or all
   int32_t passes;          // a task's windows: one for each phase of taps, and each channel that it sums
   int32_t weight_pitch, weight_plane_pitch, result_vector;
   uint32_t tasks;
@@ -278,6 +308,27 @@ struct PolyphaseParams {
   Grid grid;
 };
 TCH_OPS_LAUNCHER(depthwise_polyphase, PolyphaseParams);
+
+constexpr int kSmallThreads = 256;
+
+struct SmallTiling {
+  Reach axes[3];
+  // The digits of a result, fastest first. What is left is the sample. `lanes` and `groups` make the channel.
+  Divisor lanes, columns, rows, slices, groups;
+  // In wgrad they are `lanes`, `taps` with the bias as the last, and `groups`.
+  Divisor taps, kernel_columns, kernel_rows;
+  uint32_t channels;  // in wgrad, the filters
+  int32_t pixels;     // of one channel, in all samples
+  int32_t is_one_row;
+};
+
+// Its wgrad writes the gradients themselves, and no partial sums.
+struct SmallParams {
+  Conv conv;
+  SmallTiling tiling;
+  Grid grid;
+};
+TCH_OPS_LAUNCHER(depthwise_small, SmallParams);
 
 constexpr int kGeneralThreads = 256, kGeneralSamples = 4, kGeneralTaps = 10;
 

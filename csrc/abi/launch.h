@@ -34,6 +34,9 @@ struct Grid {
   uint32_t threads[2], shared_bytes;
 };
 
+// Of a block of common/partial_sums.cuh.
+constexpr int kPartialSumThreads = 256;
+
 // A kernel that was compiled at run time. Its handles belong to no context.
 struct Module {
   void *library, *kernel;

@@ -10,8 +10,6 @@
 
 namespace tch_ops {
 
-constexpr int kPartialSumThreads = 256;
-
 template <class A, int N>
 __device__ __forceinline__ void add_to(Vector<A, N>& total, const Vector<A, N>& more) {
 #pragma unroll

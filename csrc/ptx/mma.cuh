@@ -23,6 +23,24 @@ __device__ Vector<uint32_t, 4> ldmatrix(uint32_t address) {
   return m;
 }
 
+// The same for two matrices, whose addresses the first 16 lanes give.
+template <bool Transposed>
+__device__ Vector<uint32_t, 2> ldmatrix_pair(uint32_t address) {
+  Vector<uint32_t, 2> m;
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
+                 : "r"(address)
+                 : "memory");
+  }
+  return m;
+}
+
 // Transposes one of `ldmatrix`'s matrices.
 __device__ inline uint32_t movmatrix(uint32_t word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));

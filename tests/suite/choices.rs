@@ -79,6 +79,16 @@ fn the_manual_lists_each_kind_of_config_and_some_row_chooses_it() {
             }
         }
     });
+    // Most rows are too small for the kernels that their geometry is made for.
+    for (_, mut case) in
+        rows().filter(|(name, _)| name.starts_with("depthwise") && !name.ends_with("unbatched"))
+    {
+        case.inputs.iter_mut().filter(|input| input.batched).for_each(|input| input.shape[0] *= 256);
+        for (kind, is_nhwc) in [(F32, false), (BF16, false), (BF16, true)] {
+            let explanation = forward_choices(&case, kind, is_nhwc, Gpu::H100, Tf32::OFF);
+            explanation.choices().for_each(|choice| _ = unchosen.remove(kind_of(choice.config())));
+        }
+    }
     assert!(unchosen.is_empty(), "no row chooses {unchosen:?}");
 }
 
@@ -125,8 +135,10 @@ const F32: Kind = Kind::Float;
 #[case(cases::depthwise_same(&[64, 96, 28, 28], [11, 1], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 1x14"])]
 #[case(cases::conv(&[2, 64, 32, 32, 32], 64, cases::geometry(&[[3, 1, 1, 1]; 3], 64), ""), BF16, false, Gpu::H100, &["depthwise volume"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, false, Gpu::H100, &["depthwise toeplitz 32x32"])]
-#[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), F32, false, Gpu::H100, &["depthwise polyphase"])]
-#[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, true, Gpu::H100, &["depthwise through-nchw", "copy", "depthwise toeplitz", "copy"])]
+#[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), F32, false, Gpu::H100, &["depthwise polyphase 1x32x32 planes=4"])]
+#[case(cases::depthwise_same(&[64, 96, 56, 56], [7, 7], [1, 1]), BF16, true, Gpu::H100, &["depthwise toeplitz-nhwc 16x56 planes=16"])]
+#[case(cases::depthwise_same(&[1, 480, 7, 7], [5, 5], [1, 1]), F32, false, Gpu::H100, &["depthwise small"])]
+#[case(cases::depthwise_same(&[64, 100, 32, 32], [31, 31], [1, 1]), BF16, true, Gpu::H100, &["depthwise through-nchw", "copy", "depthwise toeplitz", "copy"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [9, 9], [1, 1]), F32, true, Gpu::H100, &["depthwise polyphase"])]
 #[case(cases::depthwise_same(&[64, 96, 56, 56], [2, 2], [2, 2]), BF16, true, Gpu::H100, &["depthwise gather vector=8"])]
 #[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), Kind::Double, true, Gpu::H100, &["depthwise general"])]
@@ -214,7 +226,7 @@ fn a_config_is_forced_by_its_first_words_and_an_unknown_one_is_an_error() {
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn a_real_call_is_explained_with_its_backward_pass() {
     let _gpu = share_gpu();
-    let case = cases::depthwise_same(&[2, 8, 12, 12], [3, 3], [1, 1]);
+    let case = cases::depthwise_same(&[16, 32, 56, 56], [3, 3], [1, 1]);
     let inputs = case.tensors(F32, CUDA, 0);
     let explanation = tch_ops::explain(|| Ok(case.run(&inputs))).unwrap().1;
     let kernels: Vec<_> = explanation.kernels().map(|name| name.split('<').next().unwrap()).collect();

@@ -8,8 +8,10 @@ use rstest::rstest;
 use tch::{Device, Kind, Tensor};
 use tch_ops::Window;
 use tch_ops::cuda::Tf32;
+use tch_ops::inspect::Inspector;
 
 use crate::cases::{self, Case, Results};
+use crate::configs::with_each_config;
 use crate::generic::{LAYOUTS, arranged};
 use crate::reference;
 use crate::support::{CPU, CUDA, KINDS, as_f64, expand, on_each_device, own_gpu, random};
@@ -70,7 +72,13 @@ fn check_in<S: Strategy>(device: Device, is_tf32: bool, shapes: S, case: impl Fn
         if meets_a_corner(&(case.call)(&inputs(device, draw)).unwrap()[0], &expected.outputs[0]) {
             draw += 3;
         }
-        case.check_with(name, &inputs(device, draw), |_, output| incoming(draw, output));
+        let inputs = inputs(device, draw);
+        let check = || Ok(case.check_with(name, &inputs, |_, output| incoming(draw, output)));
+        // One kernel is the best for nearly all depthwise layers of these sizes.
+        let (_, explanation) = tch_ops::explain(check).unwrap();
+        if explanation.choices().any(|choice| choice.config() == "depthwise small") {
+            with_each_config(&Inspector::new(), check, |_, _, _| ());
+        }
         Ok(())
     };
     let kinds = select(if is_tf32 { &KINDS[..1] } else { &KINDS });
@@ -212,6 +220,24 @@ fn depthwise_of_any_rank(device: Device) {
             false => cases::conv(&shape, filters, geometry, if bias { "bias" } else { "" }),
         }
     });
+}
+
+/// What the tensor cores take in channels-last.
+#[expand(on_each_device)]
+#[rstest]
+fn depthwise_in_eights(device: Device) {
+    let axis = |kernel: i64, size| (1..=kernel, select(&[1, 1, 2, 3][..]), 0..12i64, side(size));
+    check(
+        device,
+        (1..3i64, 1..6i64, axis(13, 40), axis(27, 72), any::<bool>()),
+        |(batch, octets, y, x, bias)| {
+            let (kernel, dilation, padding) = ([y.0, x.0], [y.1, x.1], [y.2, x.2]);
+            let sides = [y, x]
+                .map(|(kernel, dilation, padding, side)| side.max(dilation * (kernel - 1) + 1 - 2 * padding));
+            let window = cases::window([1, 1], padding, dilation);
+            cases::depthwise(&[batch, 8 * octets, sides[0], sides[1]], 1, kernel, window, bias)
+        },
+    );
 }
 
 #[expand(on_each_device)]

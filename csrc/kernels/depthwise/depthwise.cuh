@@ -31,8 +31,10 @@ struct PairedStart {
 struct Share {
   uint32_t first, end;
 
-  __device__ Share(uint32_t tasks, uint32_t split, uint32_t splits)
-      : first(uint64_t(tasks) * split / splits), end(uint64_t(tasks) * (split + 1) / splits) {}
+  __device__ Share(uint32_t tasks, uint32_t split, uint32_t splits) {
+    const uint32_t each = tasks / splits, extra = tasks - each * splits;
+    first = split * each + min(split, extra), end = first + each + (split < extra);
+  }
 };
 
 }  // namespace tch_ops::depthwise

@@ -77,10 +77,12 @@ struct Place {
 
   __device__ explicit Place(const Tiling& t) {
     Digits thread{threadIdx.x};
-    plane = t.is_plane_major ? thread.next(t.planes) : 0;
+    plane = t.plane_digit == 0 ? thread.next(t.planes) : 0;
 #pragma unroll
-    for (int axis = 2; axis >= 0; --axis) cell[axis] = thread.next(t.axes[axis].threads) * t.axes[axis].each;
-    if (!t.is_plane_major) plane = thread.next(t.planes);
+    for (int axis = 2; axis >= 0; --axis) {
+      cell[axis] = thread.next(t.axes[axis].threads) * t.axes[axis].each;
+      if (t.plane_digit == 3 - axis) plane = thread.next(t.planes);
+    }
     rest = thread.rest;
   }
 
@@ -392,11 +394,11 @@ __global__ __launch_bounds__(kThreads, 2) void polyphase_wgrad_kernel(const __gr
     const int kx = tap.next(x.count), ky = tap.next(y.count), kz = tap.rest;
     const int its_chunk = (kz * along_y.chunks + ky / along_y.chunk) * along_x.chunks + kx / along_x.chunk;
     const float* terms =
-        all + its_chunk * t.planes * sharers + (t.is_plane_major ? plane : plane * sharers) +
+        all + its_chunk * t.planes * sharers + (t.plane_digit == 0 ? plane : plane * sharers) +
         (is_bias ? chunk_taps : ky % along_y.chunk * along_x.chunk + kx % along_x.chunk) * pitch;
     float sum = 0;
 #pragma unroll 4
-    for (int i = 0; i < sharers; ++i) sum += terms[t.is_plane_major ? i * t.planes : i];
+    for (int i = 0; i < sharers; ++i) sum += terms[t.plane_digit == 0 ? i * t.planes : i];
     const int place =
         ((z.first + kz * z.step) * p.y.kernel + y.first + ky * y.step) * p.x.kernel + x.first + kx * x.step;
     p.partials_of<float>(block.rest, first + plane)[is_bias ? p.taps() : place] = sum;

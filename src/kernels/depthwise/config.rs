@@ -3,12 +3,12 @@
 use std::fmt;
 
 use super::problem::DepthwiseProblem;
-use super::{gather, general, polyphase, stencil, stencil_nhwc, volume, wide};
+use super::{gather, general, polyphase, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::bytes_of;
 use crate::sys::abi::depthwise::{
-    GatherTiling, Grid, PolyphaseTiling, Reach, SlidingTiling, StencilNchwTiling, StencilNhwcTiling,
-    ToeplitzTiling, VolumeTiling,
+    GatherTiling, Grid, PolyphaseTiling, Reach, SlidingTiling, SmallTiling, StencilNchwTiling,
+    StencilNhwcTiling, ToeplitzNhwcTiling, ToeplitzTiling, VolumeTiling,
 };
 
 pub enum Kernel {
@@ -16,11 +16,13 @@ pub enum Kernel {
     StencilNhwc(Box<StencilNhwcTiling>),
     Volume(VolumeTiling),
     Toeplitz(ToeplitzTiling),
+    ToeplitzNhwc(Box<ToeplitzNhwcTiling>),
     Sliding(SlidingTiling),
     /// Copies the images to NCHW and back, and poses that problem.
     ThroughNchw,
     Gather(GatherTiling),
     Polyphase(Box<PolyphaseTiling>),
+    Small(Box<SmallTiling>),
     General([Reach; 3]),
 }
 
@@ -28,6 +30,25 @@ pub struct DepthwiseConfig {
     pub kernel: Kernel,
     pub grid: Grid,
     pub splits: i64,
+}
+
+/// Where a kernel stands among the others. The stencils are its hardest rivals.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rank {
+    First,
+    AfterStencils,
+    Last,
+}
+
+impl Rank {
+    /// The first of the two at which it wins.
+    pub fn of(wins: [bool; 2]) -> Self {
+        match wins {
+            [true, _] => Self::First,
+            [_, true] => Self::AfterStencils,
+            _ => Self::Last,
+        }
+    }
 }
 
 /// With its estimated microseconds.
@@ -42,6 +63,10 @@ impl fmt::Display for DepthwiseConfig {
             }
             Kernel::Volume(t) => write!(f, "depthwise volume run={}", t.run),
             Kernel::Toeplitz(t) => write!(f, "depthwise toeplitz {0}x{0}", t.side),
+            Kernel::ToeplitzNhwc(t) => {
+                write!(f, "depthwise toeplitz-nhwc 16x{} planes={}", 8 * t.across, 8 << t.vector_bits)
+            }
+            Kernel::Small(_) => f.write_str("depthwise small"),
             Kernel::Sliding(t) => write!(f, "depthwise sliding {}x{}", t.height, t.width),
             Kernel::ThroughNchw => f.write_str("depthwise through-nchw"),
             Kernel::Gather(t) => write!(f, "depthwise gather vector={}", t.vector),
@@ -71,12 +96,22 @@ impl Problem for DepthwiseProblem {
         let is_stencil_best =
             is_tiled && if self.is_nhwc() { stencil_nhwc::is_best(self) } else { stencil::is_best(self) };
         let is_wide_best = wide::is_best(self);
+        let offer_at = |rank: Rank, list: &mut Configs<DepthwiseConfig>| {
+            if small::rank(self) == rank {
+                small::offer(self, list, rank);
+            }
+            if is_tiled && self.is_nhwc() && toeplitz_nhwc::rank(self) == rank {
+                toeplitz_nhwc::offer(self, list, rank);
+            }
+        };
+        offer_at(Rank::First, list);
         if !self.is_planar() && !self.is_nhwc() {
             volume::offer(self, list);
         }
         if is_stencil_best {
             offer_stencil(self, list, "it is unrolled for this kernel and stride");
         }
+        offer_at(Rank::AfterStencils, list);
         if is_tiled && is_wide_best {
             wide::offer(self, list, "it is made for so many taps");
         }
@@ -89,6 +124,7 @@ impl Problem for DepthwiseProblem {
         if is_tiled && !is_wide_best {
             wide::offer(self, list, "it is made for more taps");
         }
+        offer_at(Rank::Last, list);
         list.offer([general::config(self)], "it takes any type and size");
     }
 }

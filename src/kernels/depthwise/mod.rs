@@ -7,15 +7,17 @@ mod general;
 mod polyphase;
 mod problem;
 mod reach;
+mod small;
 mod stencil;
 mod stencil_nhwc;
+mod toeplitz_nhwc;
 mod volume;
 mod wide;
 
 use std::ptr;
 use std::rc::Rc;
 
-use config::{Costed, DepthwiseConfig, Kernel};
+use config::{Costed, DepthwiseConfig, Kernel, Rank};
 pub use problem::Shape;
 use problem::{DepthwiseProblem, SOURCE, TARGET};
 use tch::{Kind, Tensor};
@@ -29,7 +31,8 @@ use super::target::{Target, address, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
     self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, PolyphaseParams, SlidingParams,
-    StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzParams, VolumeParams,
+    SmallParams, StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzNhwcParams, ToeplitzParams,
+    VolumeParams,
 };
 use crate::sys::abi::epilogue::Epilogue;
 use crate::tensor::check::accumulator;
@@ -115,6 +118,10 @@ impl Launch {
                 }
                 Kernel::Volume(tiling) => VolumeParams { conv, tiling, grid }.launch(target),
                 Kernel::Toeplitz(tiling) => ToeplitzParams { conv, tiling, grid }.launch(target),
+                Kernel::ToeplitzNhwc(ref tiling) => {
+                    ToeplitzNhwcParams { conv, tiling: **tiling, grid }.launch(target)
+                }
+                Kernel::Small(ref tiling) => SmallParams { conv, tiling: **tiling, grid }.launch(target),
                 Kernel::Sliding(tiling) => SlidingParams { conv, tiling, grid }.launch(target),
                 Kernel::Gather(tiling) => GatherParams { conv, tiling, grid }.launch(target),
                 Kernel::Polyphase(ref tiling) => {
@@ -182,8 +189,10 @@ pub fn backward(
         );
     }
     let wide = accumulator(grad.f_kind()?);
-    let partials =
-        wgrad.as_ref().map(|wgrad| scratch(&grad, &[wgrad.config.splits, wgrad.values_per_split], wide));
+    let partials = wgrad
+        .as_ref()
+        .filter(|wgrad| !matches!(wgrad.config.kernel, Kernel::Small(_)))
+        .map(|wgrad| scratch(&grad, &[wgrad.config.splits, wgrad.values_per_split], wide));
     let (partials, is_paired) = (partials.transpose()?, (dgrad.is_some() && wgrad.is_some()).into());
     // SAFETY: all are dense, with the shape's sizes, and the partial sums have room for every split.
     unsafe {
@@ -193,6 +202,9 @@ pub fn backward(
         let Some(wgrad) = wgrad else { return Ok(()) };
         let conv = Conv { is_paired, partials: address(partials.as_ref()), ..wgrad.conv };
         wgrad.run(conv, &target)?;
+        if partials.is_none() {
+            return Ok(());
+        }
         SumParams { conv, sharers: partial_sum_sharers(wgrad.values_per_split, wgrad.config.splits) }
             .launch(&target)
     }

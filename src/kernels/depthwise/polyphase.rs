@@ -158,6 +158,16 @@ impl<'a> Search<'a> {
         if self.is_wgrad { tile.planes >= 8 } else { self.problem.is_nhwc() }
     }
 
+    /// A warp skips the rows of taps that meet only padding in all its lanes, so they should have few rows of results.
+    /// Eight lanes of one row keep to different banks.
+    fn plane_digit(&self, tile: Tile) -> i32 {
+        match self.is_plane_major(tile) {
+            true => 0,
+            false if !self.is_wgrad && tile.threads[2] % 8 == 0 => 1,
+            false => 3,
+        }
+    }
+
     /// Of a row, and of a plane.
     fn weight_pitches(&self) -> [i64; 2] {
         let [z, y, x] = self.axes.map(|axis| axis.taps);
@@ -341,7 +351,7 @@ impl<'a> Search<'a> {
             grads,
             planes: tile.planes as i32,
             groups: ceil_div(self.problem.result_channels(), tile.planes) as i32,
-            is_plane_major: self.is_plane_major(tile).into(),
+            plane_digit: self.plane_digit(tile),
             passes: self.passes() as i32,
             weight_pitch,
             weight_plane_pitch,

@@ -184,6 +184,10 @@ table! {
         depthwise_large_padding = depthwise(&[2, 2, 20, 24], 1, [8, 10], window([1, 1], [0, 45], [1, 1]), true);
         depthwise_multiplier = depthwise(&[5, 13, 17, 19], 3, [4, 3], window([3, 2], [2, 3], [2, 4]), true);
         depthwise_one_channel = depthwise(&[2, 1, 17, 19], 4, [3, 3], Default::default(), true);
+        depthwise_7_planes = depthwise_same(&[2, 40, 19, 61], [7, 7], [1, 1]);
+        depthwise_13_planes = depthwise(&[3, 16, 14, 15], 1, [13, 12], window([1, 1], [6, 7], [1, 1]), true);
+        depthwise_wide_planes = depthwise(&[2, 8, 5, 120], 1, [2, 35], window([1, 1], [3, 30], [7, 2]), false);
+        depthwise_9_planes = conv(&[2, 24, 18, 26], 24, geometry(&[[9, 1, 4, 1]; 2], 24), "bias residual silu");
         depthwise_7_stride = depthwise_same(&[2, 24, 23, 30], [7, 7], [2, 2]);
         depthwise_dilated = depthwise(&[2, 16, 24, 19], 1, [5, 5], window([1, 1], [4, 4], [2, 2]), true);
         depthwise_far_taps = depthwise(&[2, 11, 33, 33], 1, [3, 3], window([1, 1], [12, 12], [12, 12]), false);

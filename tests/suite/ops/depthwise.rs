@@ -65,21 +65,30 @@ fn every_family_takes_unaligned_tensors_and_keeps_nan_in_its_window(
     #[values(Kind::Float, Kind::Half)] kind: Kind,
     #[values(0, 2)] layout: usize,
 ) {
-    let case = cases::depthwise_same(&[2, 4, 24, 40], kernel, [1, 1]);
+    let case = cases::depthwise_same(&[2, 8, 24, 40], kernel, [1, 1]);
     let (aligned, unaligned) = (LAYOUTS[layout].1, LAYOUTS[3 + layout / 2].1);
-    case.check("unaligned input", &arranged(&case.tensors(kind, device, 0), unaligned));
-    let inputs = arranged(&case.tensors(kind, device, 0), aligned);
-    case.check_with("unaligned gradient", &inputs, |index, output| {
-        unaligned(&random_gradient(index, output))
-    });
+    let [shifted, inputs] =
+        [unaligned, aligned].map(|layout| arranged(&case.tensors(kind, device, 0), layout));
+    let incoming = |index, output: &Tensor| unaligned(&random_gradient(index, output));
+    with_each_config(&Inspector::new(), || Ok(case.check("unaligned input", &shifted)), |_, _, _| ());
+    with_each_config(
+        &Inspector::new(),
+        || Ok(case.check_with("unaligned gradient", &inputs, incoming)),
+        |_, _, _| (),
+    );
 
     for (sample, value) in [(0, f64::NAN), (1, f64::INFINITY)] {
         let _ = inputs[0].detach().get(sample).get(1).get(9).get(17).fill_(value);
     }
     let expected = (case.reference)(&inputs.iter().map(as_f64).collect::<Vec<_>>(), None).remove(0);
-    let got = (case.call)(&inputs).unwrap().remove(0).detach();
-    let marked = |y: &Tensor| y.nan_to_num(20.0, 10.0, -10.0);
-    assert_close("output", &marked(&got), &marked(&expected));
+    let marked = |y: &Tensor| y.detach().nan_to_num(20.0, 10.0, -10.0);
+    with_each_config(
+        &Inspector::new(),
+        || (case.call)(&inputs),
+        |forced, got, _| {
+            assert_close(&format!("{forced:?}"), &marked(&got[0]), &marked(&expected));
+        },
+    );
 }
 
 #[expand(on_each_device)]
