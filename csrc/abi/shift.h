@@ -16,7 +16,8 @@ struct MoveParams {
   int32_t channels, height, width, border_y, border_x, is_nhwc, is_adjoint;
   int32_t tile_rows, tile_columns;  // of the tiled kernel; 0 for the other
   int32_t vector;
-  Divisor by_channels, by_vectors, by_rows;
+  // The digits of a thread. A *run* is a plane, or a row where that is too large; its vectors may span rows.
+  Divisor by_channels, by_vectors, by_runs, by_columns;
 };
 TCH_OPS_LAUNCHER(shift_move, MoveParams);
 
@@ -29,8 +30,10 @@ struct NchwParams {
   void *y, *weight;  // in wgrad: the output's gradient, and partial sums as [split][filter][channel]
   const void* bias;
   const int64_t* distances;
-  Divisor across, down;  // the vectors in a row, and the rows
-  int32_t vectors;       // in one channel of the whole batch
+  Divisor plane_vectors, width;
+  int32_t height;
+  int32_t wraps;    // whether a vector may go on in the next row
+  int32_t vectors;  // in one channel of the whole batch
   int32_t channels, filters;
   int32_t n_tiles;  // of 8 filters, in a warp
   int32_t sharers;  // in the forward pass, how many warps with different filters share their loads

@@ -42,7 +42,7 @@ __device__ __forceinline__ T shifted(const MoveParams& p, int y, int x, int2 d, 
   return is_inside(p, y + d.y, x + d.x) ? read(d.y, d.x) : T(0.f);
 }
 
-// A thread has N neighbours in a row, or one element of a channels-last tensor.
+// A thread has N neighbours in a plane, or one element of a channels-last tensor.
 template <class T, int N, bool KeepsBorder>
 __global__ __launch_bounds__(kThreads) void shift_kernel(const __grid_constant__ MoveParams p) {
   await_previous_kernel();
@@ -54,7 +54,8 @@ __global__ __launch_bounds__(kThreads) void shift_kernel(const __grid_constant__
     return index.rest = rest, digit;
   };
   int channel = p.is_nhwc ? next(p.by_channels) : 0;
-  const int x = next(p.by_vectors) * N, y = next(p.by_rows);
+  uint32_t within = next(p.by_vectors) * N;
+  int x = p.by_columns.divmod(within), y = within + next(p.by_runs);
   if (!p.is_nhwc) channel = next(p.by_channels);
   if (index.rest >= p.batch) return;
   const int2 d = distance_of(p, channel);
@@ -62,9 +63,11 @@ __global__ __launch_bounds__(kThreads) void shift_kernel(const __grid_constant__
   const int64_t column = N == 1 && p.is_nhwc ? p.channels : 1;
   Vector<T, N> results;
 #pragma unroll
-  for (int i = 0; i < N; ++i)
+  for (int i = 0; i < N; ++i) {
     results[i] = shifted<T, KeepsBorder>(
-        p, y, x + i, d, [&](int dy, int dx) { return own[(int64_t(dy) * p.width + dx + i) * column]; });
+        p, y, x, d, [&](int dy, int dx) { return own[(int64_t(dy) * p.width + dx + i) * column]; });
+    if (++x == p.width) x = 0, ++y;
+  }
   store(static_cast<T*>(p.target) + thread_index() * N, results);
 }
 
@@ -156,9 +159,8 @@ Error launch_kernel(const MoveParams& p, const Target& target) {
       const int shared = (p.tile_rows + 2 * kMaxHalo) * (p.tile_columns + 2 * kMaxHalo) * 128;
       return launch<shift_tiles_kernel<T, KeepsBorder>>(target, blocks, kThreads, shared, p);
     }
-    if (p.vector == kVector) return launch_runs<T, kVector, KeepsBorder>(p, target);
   }
-  return p.vector == 1 ? launch_runs<T, 1, KeepsBorder>(p, target) : no_instantiation();
+  return with_vector<T>(p.vector, [&](auto n) { return launch_runs<T, n(), KeepsBorder>(p, target); });
 }
 
 template <class T>

@@ -79,7 +79,13 @@ impl Problem for ShiftConvProblem {
                 if list.admits("shift-conv wgmma", needs) {
                     list.offer([self.nhwc()], "TMA brings patches with their halo, from which lanes pick");
                 }
-            } else if list.admits("shift-conv mma", [(width % vector == 0, "rows of whole 16 bytes")]) {
+            } else if list.admits(
+                "shift-conv mma",
+                [(
+                    height * width % vector == 0 && width >= vector,
+                    "planes of whole 16 bytes, and rows of at least that",
+                )],
+            ) {
                 let n_tiles = if filters <= 16 { [2, 8] } else { [8, 2] };
                 list.offer(
                     n_tiles.map(|n_tiles| self.nchw(n_tiles)),
@@ -106,15 +112,16 @@ impl ShiftConvProblem {
     fn nchw(&self, n_tiles: i64) -> ShiftConvConfig {
         let ([batch, channels, height, width], filters) =
             (self.geometry.input_sizes(), self.geometry.filters);
-        let (across, filter_tiles) = (width / self.machine.vector(), ceil_div(filters, 8 * n_tiles));
+        let (plane, filter_tiles) = (height * width / self.machine.vector(), ceil_div(filters, 8 * n_tiles));
         let splits = self.splits([32, 8 * n_tiles], if n_tiles == 2 { 12 } else { 8 });
         let sharers = if filter_tiles > 2 { 4 } else { filter_tiles };
         let [vectors, channels, filters, n_tiles, sharers, splits] =
-            small([batch * height * across, channels, filters, n_tiles, sharers, splits]);
-        let [across, down] = [across, height].map(Divisor::new);
+            small([batch * plane, channels, filters, n_tiles, sharers, splits]);
         ShiftConvConfig::Nchw(NchwParams {
-            across,
-            down,
+            plane_vectors: Divisor::new(plane),
+            width: Divisor::new(width),
+            height: height as i32,
+            wraps: (width % self.machine.vector() != 0).into(),
             vectors,
             channels,
             filters,

@@ -49,8 +49,10 @@ impl Problem for ShiftProblem {
 
     fn configs(&self, list: &mut Configs<ShiftConfig>) {
         let ([channels, height, width], [source, target]) = (self.sizes, self.alignments);
+        let run = if height * width <= i32::MAX.into() { height * width } else { width };
         let config = |[tile_rows, tile_columns]: [i64; 2], vector| {
-            let [by_channels, by_vectors, by_rows] = [channels, width / vector, height].map(Divisor::new);
+            let [by_channels, by_vectors, by_runs, by_columns] =
+                [channels, run / vector, height * width / run, width].map(Divisor::new);
             let [channels, height, width, tile_rows, tile_columns, vector] =
                 small([channels, height, width, tile_rows, tile_columns, vector]);
             let is_nhwc = (self.layout == Layout::ChannelsLast).into();
@@ -64,19 +66,18 @@ impl Problem for ShiftProblem {
                 vector,
                 by_channels,
                 by_vectors,
-                by_rows,
+                by_runs,
+                by_columns,
                 ..Default::default()
             })
         };
-        let vector = 16 / bytes_of(self.kind);
-        let is_whole = |alignment: Alignment, count| {
-            self.kind != Kind::Double && alignment.vector(self.kind, count) == vector
-        };
+        let has_vectors = source.min(target).vector(self.kind, channels) * bytes_of(self.kind) == 16;
         if self.layout == Layout::Contiguous {
-            list.offer(is_whole(target, width).then(|| config([0; 2], vector)), "the rows are whole vectors");
+            let vectors = target.vectors(self.kind, run).filter(|&vector| vector > 1);
+            list.offer(vectors.map(|vector| config([0; 2], vector)), "the planes are whole vectors");
         } else if list.admits(
             "shift tiles",
-            [(is_whole(source.min(target), channels), "aligned channels of whole 16 bytes, and no f64")],
+            [(has_vectors && self.kind != Kind::Double, "aligned channels of whole 16 bytes, and no f64")],
         ) {
             list.offer(
                 [config([height, width].map(|side| even_piece(side, 16)), 1)],

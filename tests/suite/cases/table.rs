@@ -247,6 +247,9 @@ table! {
         shift_conv_few_filters = shift_conv2d(&[3, 144, 9, 16], 16, 1, [1, 1], None);
         shift_conv_reach_4 = shift_conv2d(&[3, 136, 20, 8], 40, 4, [1, 1], None);
         shift_conv_beyond_the_image = shift_conv2d(&[2, 64, 7, 16], 24, 20, [1, 1], None);
+        shift_conv_wrapped = shift_conv2d(&[3, 40, 12, 14], 72, 3, [1, 1], None);
+        shift_conv_wrapped_far = shift_conv2d(&[2, 96, 8, 9], 16, 10, [1, 1], None);
+        shift_wrapped_border = shift(&[2, 5, 8, 3], 2, Some([1, 1]));
         shift_conv_odd = shift_conv2d(&[2, 37, 13, 15], 19, 1, [2, 1], None);
         shift_conv_border = shift_conv2d(&[2, 40, 12, 16], 24, 2, [1, 2], Some([1, 2]));
         shift_vectors_border = shift(&[2, 3, 9, 16], 2, Some([1, 2]));
