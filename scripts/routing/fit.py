@@ -8,6 +8,7 @@ that were held out from its fit.
 import argparse
 import fileinput
 import json
+import math
 import statistics
 import zlib
 from collections import defaultdict
@@ -30,6 +31,8 @@ BOUNDED = {"bytes", "tensor_cores", "nhwc", "is_plain", "cudnn", "kernel_height"
 BOUNDED_BELOW = {"m", "n", "k"}
 # The share of a forest's trees that may expect less of a layer than the cautious guess does.
 QUANTILE = 0.15
+# The cautious guess adds this to our time: between runs, a short pass's lead moves by about as many microseconds.
+JITTER = 0.7
 FOLDS = 5
 # A family whose rule gains less on held-out layers is left to libtorch: its few regions would be luck.
 LEAST_HELD_OUT = 1.03
@@ -45,6 +48,7 @@ class Sample:
     layer: str
     features: dict[str, int]
     speedup: float
+    microseconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,7 @@ def fit(samples: list[Sample]) -> list[Region]:
         return [region for part in parts for region in fit(part)]
     # This keeps a region away from the layers that lose, since the border lies anywhere between two samples.
     cautious = np.minimum(np.quantile(guesses(samples), QUANTILE, axis=0), [sample.speedup for sample in samples])
+    cautious /= [1 + JITTER / sample.microseconds for sample in samples]
     narrow = (region for region in regions(samples, cautious, LEAST) if not region.is_wide)
     return [*regions(samples, cautious, WIDE), *narrow]
 
@@ -143,7 +148,7 @@ def main() -> None:
     groups = defaultdict(list)
     for row in rows:
         groups[f"{row['family']} {row['pass']}"].append(
-            Sample(row["layer"], row["features"], row["libtorch"] / row["ours"])
+            Sample(row["layer"], row["features"], row["libtorch"] / row["ours"], row["ours"])
         )
 
     lines = [f"# Fitted to {len(rows)} passes on: {', '.join(sorted({row['card'] for row in rows}))}."]
