@@ -2,11 +2,10 @@
 // cores. The channels become planes on their way into shared memory.
 //
 // Tile:   A block has 8 to 32 channels, and takes many *tasks*: up to 16 rows and `Across` *octets* of
-// columns
-//         of one phase. A warp takes one plane at a time.
+//         columns of one phase. A warp takes one plane at a time.
 // Loads:  All threads, 16 bytes of four pixels at a time. The SM's other blocks compute meanwhile.
-// Math:   mma.sync, for each row of the kernel. An octet of results meets `Reach` octets of the window at
-// once. Shared: The planes, whose windows the f32 results replace; and the weights, or in wgrad their sums.
+// Math:   mma.sync, for each row of the kernel. An octet of results meets `Reach` octets of the window.
+// Shared: The planes, whose windows the f32 results replace; and the weights, or in wgrad their sums.
 // Bound:  The bandwidth of L1 and shared memory: about half for ldmatrix, and half for the transpositions.
 #include "common/reduce.cuh"
 #include "kernels/depthwise/depthwise.cuh"
