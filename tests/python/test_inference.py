@@ -39,7 +39,7 @@ def infer(device, tmp_path):
 
 def with_statistics(model, x):
     for layer in model.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine:
             layer.momentum = 1.0
             nn.init.uniform_(layer.bias)
     with torch.no_grad():
@@ -134,14 +134,69 @@ def test_elementwise_chains_keep_their_meaning(layout, mode, infer):
 
 @pytest.mark.parametrize(
     ("name", "form", "count"),
-    [("efficientnet_b0", "sigmoid gate", 16), ("mobilenet_v3_small", "hardsigmoid gate", 9)],
+    [
+        ("efficientnet_b0", "sigmoid gate", 16),
+        ("mobilenet_v3_small", "hardsigmoid gate", 9),
+        ("densenet121", "batch_norm + relu", 62),
+        ("convnext_tiny", "layer_norm", 23),
+    ],
 )
-def test_squeeze_and_excite_keeps_a_networks_logits(name, form, count, mode, infer):
+def test_gates_and_norms_keep_a_networks_logits(name, form, count, mode, infer):
     x = torch.randn(2, 3, 40, 48)
     model = with_statistics(torchvision.models.get_model(name), torch.randn(8, 3, 40, 48))
     [got], rewrites = infer(torch.jit.trace(model, x), [x], "double", "channels-last", "once")
     torch.testing.assert_close(got, model.double()(x.double()), rtol=0, atol=1e-6)
     assert rewrites[form] == count
+
+
+class Norms(nn.Module):
+    """Each norm's patterns, calls that are left to libtorch, and near misses."""
+
+    def __init__(self):
+        super().__init__()
+        self.batch, self.bare = nn.BatchNorm2d(4, eps=0.1), nn.BatchNorm2d(4, affine=False)
+        self.batchwise, self.group = nn.BatchNorm2d(4, track_running_stats=False), nn.GroupNorm(2, 4, eps=0.1)
+        self.channels, self.plane = nn.LayerNorm(4, eps=0.1), nn.LayerNorm([5, 6])
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, 0.5, 2)
+
+    def forward(self, x):
+        fused = [
+            self.batch(x).relu(),
+            F.hardtanh(self.bare(x * 9), 0.0, 6.0),
+            (x.contiguous() + self.batch(x * 2)).view(2, -1),
+            F.silu(self.group(x)),
+            self.group(x * 2),
+            self.channels(x.permute(0, 2, 3, 1)).view(-1, 4),
+        ]
+        odd = [F.silu(self.batch(x * 3) + x[:, :, :1]), self.plane(x)]
+        return fused + odd + [self.batchwise(x).relu(), self.batch(x * 4)]
+
+
+@pytest.mark.parametrize("layout", [[], ["channels-last"]], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_norms_keep_their_meaning(is_traced, layout, mode, infer):
+    x = torch.randn(2, 4, 5, 6)
+    model = with_statistics(Norms(), 2 * torch.randn_like(x) + 1)
+    # The trace would not record a `contiguous` that changes nothing.
+    script = torch.jit.trace(model, x.to(memory_format=torch.channels_last)) if is_traced else torch.jit.script(model)
+    got, rewrites = infer(script, [x], "once", *layout)
+    torch.testing.assert_close(got, sorted_like_files(model(x)), rtol=1e-5, atol=1e-5)
+    endings = ["relu", "relu6", "residual", "residual + silu"]
+    forms = [*(f"batch_norm + {ending}" for ending in endings), "group_norm + silu", "group_norm"]
+    assert rewrites == dict.fromkeys(forms, 1) | {"layer_norm": 2}
+
+
+class AddsFirst(nn.Conv2d):
+    def forward(self, x):
+        return (x.contiguous() + self._conv_forward(x, self.weight, self.bias)).view(2, -1)
+
+
+def test_a_sum_keeps_the_layout_of_its_first_term(mode, infer):
+    model, x = AddsFirst(4, 4, 1), torch.randn(2, 4, 5, 6)
+    got, rewrites = infer(torch.jit.script(model), [x], "once", "channels-last")
+    torch.testing.assert_close(got, [model(x)], rtol=1e-4, atol=1e-4)
+    assert rewrites == {"conv2d + residual": 1}
 
 
 class AddsSizes(nn.Conv2d):

@@ -1,9 +1,11 @@
 //! Inference on a TorchScript file. `docs/torchscript.md` is the guide.
 
+mod ending;
 mod patterns;
 mod replays;
 mod routed_conv;
 mod routed_map;
+mod routed_norm;
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -23,7 +25,7 @@ use crate::tensor::layout::Layout;
 /// The private operators that a rewritten model calls.
 fn register_routed() -> Result<()> {
     static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
-    let definitions = [&routed_conv::DEFINITION, &routed_map::DEFINITION];
+    let definitions = [&routed_conv::DEFINITION, &routed_map::DEFINITION, &routed_norm::DEFINITION];
     REGISTERED.get_or_init(|| definitions.into_iter().try_for_each(|own| own.register().map(drop))).clone()
 }
 
@@ -61,7 +63,7 @@ impl InferenceOptions {
     }
 }
 
-/// A scripted or traced model, made ready for inference: frozen, its batch norms folded, its convolutions and
+/// A scripted or traced model, made ready for inference: frozen, its batch norms folded, its convolutions, norms and
 /// gates rewritten, and on a GPU replayed as a CUDA graph. Threads may share it. Printing it lists what was
 /// rewritten.
 ///

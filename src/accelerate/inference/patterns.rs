@@ -1,7 +1,7 @@
-//! What is rewritten in a TorchScript model: convolutions with their residuals and activations, and elementwise chains.
+//! What is rewritten in a TorchScript model: convolutions and norms with their residuals and activations, and elementwise chains.
 
-use super::routed_conv;
 use super::routed_map::{self, CHAINS, Chain};
+use super::{routed_conv, routed_norm};
 use crate::dispatch::ScriptModule;
 use crate::{Activation, Result};
 
@@ -17,11 +17,62 @@ const ENDINGS: [(Activation, &str, Option<&str>); 7] = [
     (Activation::None, "", None),
 ];
 
-const ADDITIONS: [Option<&str>; 3] =
-    [Some("aten::add(%conv, %residual, %is_1)"), Some("aten::add(%residual, %conv, %is_1)"), None];
+/// The same for a residual, with whether it is the first term.
+const ADDITIONS: [(Option<&str>, bool); 3] = [
+    (Some("aten::add(%sum, %residual, %is_1)"), false),
+    (Some("aten::add(%residual, %sum, %is_1)"), true),
+    (None, false),
+];
 
-const ARGUMENTS: &str = "%x, %weight, %bias, %stride, %padding, %dilation, %groups";
-const INPUTS: &str = "%x : Tensor, %weight : Tensor, %bias : Tensor?, %stride : int[], %padding : int[], %dilation : int[], %groups : int";
+/// One of libtorch's operators, and the routed one that also takes over what follows it.
+struct Producer {
+    name: &'static str,
+    /// The arguments of libtorch's, with their types.
+    inputs: &'static str,
+    routed: &'static str,
+    /// The routed one's arguments before the residual.
+    arguments: &'static str,
+    /// Whether it is rewritten with a residual, and with an activation.
+    takes: fn(bool, bool) -> bool,
+}
+
+const fn convolution(name: &'static str) -> Producer {
+    Producer {
+        name,
+        inputs: "%x : Tensor, %weight : Tensor, %bias : Tensor?, %stride : int[], %padding : int[], %dilation : int[], %groups : int",
+        routed: routed_conv::NAME,
+        arguments: "%x, %weight, %bias, %stride, %padding, %dilation, %groups",
+        takes: |_, _| true,
+    }
+}
+
+/// By their count of spatial axes, from 1 on.
+const CONVOLUTIONS: [Producer; 3] = [convolution("conv1d"), convolution("conv2d"), convolution("conv3d")];
+
+const NORMS: [Producer; 3] = [
+    // Those that follow no convolution, as in DenseNet. `%is_00` is the flag for training.
+    Producer {
+        name: "batch_norm",
+        inputs: "%x : Tensor, %weight : Tensor?, %bias : Tensor?, %mean : Tensor, %var : Tensor, %is_00 : bool, %momentum : float, %eps : float, %cudnn : bool",
+        routed: routed_norm::NAME,
+        arguments: "%x, %weight, %bias, %eps, %mean, %var, %absent, %absent",
+        takes: |adds, activates| adds || activates,
+    },
+    Producer {
+        name: "group_norm",
+        inputs: "%x : Tensor, %groups : int, %weight : Tensor?, %bias : Tensor?, %eps : float, %cudnn : bool",
+        routed: routed_norm::NAME,
+        arguments: "%x, %weight, %bias, %eps, %absent, %absent, %groups, %absent",
+        takes: |adds, _| !adds,
+    },
+    Producer {
+        name: "layer_norm",
+        inputs: "%x : Tensor, %shape : int[], %weight : Tensor?, %bias : Tensor?, %eps : float, %cudnn : bool",
+        routed: routed_norm::NAME,
+        arguments: "%x, %weight, %bias, %eps, %absent, %absent, %absent, %shape",
+        takes: |adds, activates| !adds && !activates,
+    },
+];
 
 /// Each form that was found, and how often.
 pub type Found = Vec<(String, usize)>;
@@ -29,8 +80,11 @@ pub type Found = Vec<(String, usize)>;
 /// Unless `all`, it takes only the convolutions that the rule can judge.
 pub fn rewrite(module: &mut ScriptModule, all: bool) -> Result<Found> {
     let mut found = vec![];
-    // A residual costs less in a convolution's epilogue, so those go first.
-    rewrite_convolutions(module, all, &mut found)?;
+    let convolutions = if all { &CONVOLUTIONS } else { &CONVOLUTIONS[routed_conv::JUDGED_RANK - 1..][..1] };
+    // A residual costs less in an epilogue than in a chain, so those go first.
+    for producer in convolutions.iter().chain(&NORMS) {
+        rewrite_producer(module, producer, &mut found)?;
+    }
     for chain in &CHAINS {
         let count = rewrite_chain(module, chain, true)? + rewrite_chain(module, chain, false)?;
         found.extend((count > 0).then(|| (chain.name.into(), count)));
@@ -54,36 +108,35 @@ fn rewrite_chain(module: &mut ScriptModule, chain: &Chain, is_inner_first: bool)
     module.rewrite(&pattern, &replacement, routed_map::NAME)
 }
 
-fn rewrite_convolutions(module: &mut ScriptModule, all: bool, found: &mut Found) -> Result<()> {
+fn rewrite_producer(module: &mut ScriptModule, producer: &Producer, found: &mut Found) -> Result<()> {
+    let Producer { name, inputs, routed, arguments, takes } = *producer;
+    let names: Vec<_> = inputs.split(", ").filter_map(|input| input.split(' ').next()).collect();
     let forms = ADDITIONS.into_iter().flat_map(|addition| ENDINGS.map(|ending| (addition, ending)));
-    for ((addition, (activation, constants, ending)), rank) in
-        forms.flat_map(|form| [1, 2, 3].map(|rank| (form, rank)))
-    {
-        if !all && rank != routed_conv::JUDGED_RANK {
+    for ((addition, is_first), (activation, constants, ending)) in forms {
+        if !takes(addition.is_some(), ending.is_some()) {
             continue;
         }
         let (operands, residual, term) = match addition {
             Some(_) => (", %residual : Tensor, %is_1 : Scalar", "%residual", " + residual"),
             None => ("", "%absent", ""),
         };
-        let header = format!("graph({INPUTS}{operands}{constants}):\n");
+        let header = format!("graph({inputs}{operands}{constants}):\n");
         let (mut pattern, mut last) =
-            (format!("{header}  %conv = aten::conv{rank}d({ARGUMENTS})\n"), "%conv");
-        for (name, call) in [("%sum", addition), ("%y", ending)] {
+            (format!("{header}  %own = aten::{name}({})\n", names.join(", ")), "%own");
+        for (result, call) in [("%sum", addition), ("%y", ending)] {
             if let Some(call) = call {
-                pattern += &format!("  {name} = {}\n", call.replace("%sum", last));
-                last = name;
+                pattern += &format!("  {result} = {}\n", call.replace("%sum", last));
+                last = result;
             }
         }
         let replacement = format!(
             "{header}  %absent : NoneType = prim::Constant()\n  %name : str = prim::Constant[value=\"{activation}\"]()\n  \
-             %y : Tensor = {}({ARGUMENTS}, {residual}, %name)\n  return (%y)",
-            routed_conv::NAME
+             %order : bool = prim::Constant[value={}]()\n  \
+             %y : Tensor = {routed}({arguments}, {residual}, %order, %name)\n  return (%y)",
+            u8::from(is_first)
         );
-        let count =
-            module.rewrite(&format!("{pattern}  return ({last})"), &replacement, routed_conv::NAME)?;
-        let form =
-            format!("conv{rank}d{term}{}", ending.map_or(String::new(), |_| format!(" + {activation}")));
+        let count = module.rewrite(&format!("{pattern}  return ({last})"), &replacement, routed)?;
+        let form = format!("{name}{term}{}", ending.map_or(String::new(), |_| format!(" + {activation}")));
         match found.iter_mut().find(|(known, _)| *known == form) {
             Some((_, total)) => *total += count,
             None if count > 0 => found.push((form, count)),

@@ -2,12 +2,13 @@
 
 use tch::Tensor;
 
+use super::ending;
 use crate::accelerate::routes::conv::is_forward_faster;
 use crate::accelerate::{Acceleration, mode};
 use crate::dispatch::{Args, Definition, Handle, Operator, Value};
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv_nd::check::ConvNdCall;
-use crate::{Activation, Result, Window};
+use crate::{Result, Window};
 
 pub const NAME: &str = "tch_ops::_routed_conv";
 
@@ -40,33 +41,29 @@ fn leading(args: &Args, count: usize) -> Result<Vec<Value>> {
     names[..count].iter().map(copy).collect()
 }
 
-fn by_libtorch(args: &Args, activation: Activation) -> Result<Tensor> {
+fn by_libtorch(args: &Args) -> Result<Tensor> {
     let rank = args.tensor("weight")?.dim().clamp(3, 5) - 2;
-    let y = Handle::find(&format!("aten::conv{rank}d"))?.call_for_tensor(&leading(args, 7)?)?;
-    let mut y = args.optional_tensor("residual")?.into_iter().try_fold(y, |y, residual| y.f_add(residual))?;
-    Ok(match activation {
-        Activation::None => y,
-        Activation::Relu => y.f_relu_()?,
-        Activation::Relu6 => y.f_relu6_()?,
-        Activation::Silu => y.f_silu_()?,
-        Activation::Gelu => y.f_gelu_("none")?,
-        Activation::Hardswish => y.f_hardswish_()?,
-    })
+    ending::by_libtorch(
+        args,
+        Handle::find(&format!("aten::conv{rank}d"))?.call_for_tensor(&leading(args, 7)?)?,
+    )
 }
 
 struct RoutedConv;
 
 impl Operator for RoutedConv {
     const SCHEMA: &str = "tch_ops::_routed_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, \
-                          int[] dilation, int groups, Tensor? residual, str activation) -> Tensor";
+                          int[] dilation, int groups, Tensor? residual, bool is_residual_first, \
+                          str activation) -> Tensor";
     // A trace makes such a residual of a size.
     const CPU_SCALARS: bool = true;
 
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
-        let activation = args.str("activation")?.parse()?;
         Ok(vec![match is_ours(args) {
-            Ok(true) => Handle::find("tch_ops::conv")?.call_for_tensor(&leading(args, 9)?)?,
-            _ => by_libtorch(args, activation)?,
+            Ok(true) => {
+                ending::laid_out(args, Handle::find("tch_ops::conv")?.call_for_tensor(&leading(args, 9)?)?)?
+            }
+            _ => by_libtorch(args)?,
         }])
     }
 }

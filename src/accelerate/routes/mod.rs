@@ -5,11 +5,12 @@ pub mod conv;
 pub mod gemm;
 pub mod sample_norm;
 
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use super::rule::Problem;
+use crate::cuda::DeviceGuard;
 use crate::dispatch::{Args, Intercepted, Outputs, Value};
-use crate::kernels::{inspection, type_name};
+use crate::kernels::{Target, inspection, type_name};
 use crate::sys::abi::launch::Card;
 use crate::tensor::check;
 use crate::tensor::layout::Layout;
@@ -111,6 +112,12 @@ fn is_plain(layout: Layout, tensor: &Tensor) -> Result<bool> {
 /// The most bytes, up to 16, that divide a run of `count` elements.
 fn alignment(count: i64, bytes: i64) -> i64 {
     1 << (count.wrapping_mul(bytes) | 16).trailing_zeros()
+}
+
+fn card_of(x: &Tensor) -> Result<Card> {
+    let Device::Cuda(index) = x.device() else { return Err(Error::new("it is not on a GPU")) };
+    let _device = DeviceGuard::enter(index as i32)?;
+    Ok(Target::on(x.device())?.card)
 }
 
 /// Runs the path of the tensor's device. While a card is simulated both run, as in an operator.

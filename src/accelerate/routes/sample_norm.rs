@@ -3,8 +3,10 @@
 
 use tch::{Kind, Tensor};
 
-use super::{INPUT, Pass, Route, alignment, crossed, describe, is_plain, needs, on_device_of, output_mask};
-use crate::accelerate::rule::Problem;
+use super::{
+    INPUT, Pass, Route, alignment, card_of, crossed, describe, is_plain, needs, on_device_of, output_mask,
+};
+use crate::accelerate::rule::{self, Problem};
 use crate::dispatch::{Args, Dims, Outputs, empty, same_shape, sizes};
 use crate::kernels::copy::arranged;
 use crate::kernels::sample_norm::{self, Over, SamplePass};
@@ -51,6 +53,31 @@ pub const GROUP_BACKWARD: Route = Route {
 /// `values` counts those that share their statistics, `rows` the statistics, and `inputs` all values; `alignment` is that of the innermost runs, in bytes.
 pub const FEATURES: [&str; 8] =
     ["bytes", "is_plain", "alignment", "channels", "inner", "values", "rows", "inputs"];
+
+/// `read` is what the pass reads besides x.
+fn problem(x: &Tensor, over: Over, [outer, channels, inner]: [i64; 3], read: &Tensor) -> Result<Problem> {
+    needs(x.numel() > 0, "the input is empty")?;
+    let (family, rows, run) = match over {
+        Over::Axis(_) => ("layer-norm", outer, channels),
+        Over::Groups(groups, _) => ("group-norm", outer * groups, if inner == 1 { channels } else { inner }),
+    };
+    let (bytes, inputs) = (x.f_kind()?.elt_size_in_bytes() as i64, x.numel() as i64);
+    let is_plain = is_plain(Layout::Contiguous, x)? && is_plain(Layout::Contiguous, read)?;
+    let values: [i64; FEATURES.len()] =
+        [bytes, is_plain.into(), alignment(run, bytes), channels, inner, inputs / rows, rows, inputs];
+    Ok(Problem { family: family.into(), features: FEATURES.into_iter().zip(values).collect() })
+}
+
+/// The rule's verdict on a call on a GPU that does not come through libtorch's operator.
+pub fn is_forward_faster(x: &Tensor, over: Over) -> Result<bool> {
+    let axis = if let Over::Axis(axis) = over { axis } else { 1 };
+    needs(axis < x.dim(), "the input has too few axes")?;
+    let sizes = Layout::Contiguous.around(&x.size(), axis);
+    if let Over::Groups(groups, _) = over {
+        check::divides_channels(groups, sizes[1])?;
+    }
+    Ok(rule::judge(&problem(x, over, sizes, x)?, Pass::Forward, &card_of(x)?).0)
+}
 
 /// One call of either norm, in either direction.
 struct Layer<'a> {
@@ -107,24 +134,12 @@ impl<'a> Layer<'a> {
     }
 
     fn problem(&self, args: &Args, pass: Pass) -> Result<Problem> {
-        let (x, kind, [outer, channels, inner]) = (self.x, self.x.f_kind()?, self.sizes);
-        needs(x.numel() > 0, "the input is empty")?;
+        let (x, kind) = (self.x, self.x.f_kind()?);
         for parameter in self.parameters.into_iter().flatten() {
             check::has_kind_and_shape("parameter", parameter, kind, &self.parameter_shape)?;
             needs(parameter.is_contiguous(), "a parameter is strided")?;
         }
-        let (family, rows, run) = match self.over {
-            Over::Axis(_) => ("layer-norm", outer, channels),
-            Over::Groups(groups, _) => {
-                ("group-norm", outer * groups, if inner == 1 { channels } else { inner })
-            }
-        };
-        let read = if pass == Pass::Backward { self.check_backward(args)? } else { x };
-        let (bytes, inputs) = (kind.elt_size_in_bytes() as i64, x.numel() as i64);
-        let is_plain = is_plain(Layout::Contiguous, x)? && is_plain(Layout::Contiguous, read)?;
-        let values: [i64; FEATURES.len()] =
-            [bytes, is_plain.into(), alignment(run, bytes), channels, inner, inputs / rows, rows, inputs];
-        Ok(Problem { family: family.into(), features: FEATURES.into_iter().zip(values).collect() })
+        problem(x, self.over, self.sizes, if pass == Pass::Backward { self.check_backward(args)? } else { x })
     }
 
     /// Gives the incoming gradient.

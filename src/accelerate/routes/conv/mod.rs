@@ -6,15 +6,14 @@ mod with_relu;
 
 use call::{Call, backward_call, forward_call};
 use features::problem;
-use tch::{Device, Tensor};
+use tch::Tensor;
 pub use with_relu::{ADD_RELU, RELU};
 
-use super::{INPUT, Pass, Route, crossed, describe, output_mask};
+use super::{INPUT, Pass, Route, card_of, crossed, describe, output_mask};
 use crate::Result;
 use crate::accelerate::rule;
-use crate::cuda::{DeviceGuard, Tf32};
+use crate::cuda::Tf32;
 use crate::dispatch::{Args, Intercepted, Outputs, Value, empty, sizes};
-use crate::kernels::Target;
 use crate::ops::conv::check::ConvCall;
 use crate::tensor::check::has_kind_and_shape;
 
@@ -56,11 +55,10 @@ pub const BACKWARD: Route = Route {
     serve: backward,
 };
 
-/// The rule's verdict on a call that does not come through libtorch's operator.
+/// The rule's verdict on a call on a GPU that does not come through libtorch's operator.
 pub fn is_forward_faster(conv: ConvCall, has_bias: bool) -> Result<bool> {
-    let Device::Cuda(index) = conv.x.device() else { return Ok(false) };
-    let (_device, allows_tf32) = (DeviceGuard::enter(index as i32)?, Some(Tf32::switches()?.convolution));
-    let (card, conv) = (Target::on(conv.x.device())?.card, Call::Planar(ConvCall { allows_tf32, ..conv }));
+    let allows_tf32 = Some(Tf32::switches()?.convolution);
+    let (card, conv) = (card_of(&conv.x)?, Call::Planar(ConvCall { allows_tf32, ..conv }));
     Ok(rule::judge(&problem(&conv, Pass::Forward, &card, has_bias, &[conv.x()])?, Pass::Forward, &card).0)
 }
 
