@@ -37,17 +37,40 @@ impl<C> Configs<C> {
         !self.wants_all && !self.offered.is_empty()
     }
 
-    /// Whether to offer `kernel`: all its needs hold, and more configs are wanted.
-    pub fn admits<const N: usize>(&mut self, kernel: &'static str, needs: [(bool, &'static str); N]) -> bool {
+    /// Whether all the needs of `kernel` hold.
+    pub fn can_run<const N: usize>(
+        &mut self,
+        kernel: &'static str,
+        needs: [(bool, &'static str); N],
+    ) -> bool {
         let unmet = needs.into_iter().find(|&(holds, _)| !holds);
         self.refused.extend(unmet.filter(|_| self.wants_all).map(|(_, need)| (kernel, need)));
-        unmet.is_none() && !self.is_settled()
+        unmet.is_none()
+    }
+
+    /// Whether to offer `kernel`: it can run, and more configs are wanted.
+    pub fn admits<const N: usize>(&mut self, kernel: &'static str, needs: [(bool, &'static str); N]) -> bool {
+        self.can_run(kernel, needs) && !self.is_settled()
     }
 
     /// Appends configs, with the reason that they stand there. Those that nobody wants are not made.
     pub fn offer(&mut self, configs: impl IntoIterator<Item = C>, reason: &'static str) {
         let wanted = if self.wants_all { usize::MAX } else { usize::from(self.offered.is_empty()) };
         self.offered.extend(configs.into_iter().take(wanted).map(|config| (config, reason)));
+    }
+
+    /// Puts configs in front if they beat the best so far, and else behind all. There is a reason for each.
+    pub fn challenge(
+        &mut self,
+        configs: impl IntoIterator<Item = C>,
+        beats: impl FnOnce(&C) -> bool,
+        [won, lost]: [&'static str; 2],
+    ) {
+        if self.offered.first().is_none_or(|(best, _)| beats(best)) {
+            self.offered.splice(..0, configs.into_iter().map(|config| (config, won)));
+        } else {
+            self.offer(configs, lost);
+        }
     }
 
     fn take(mut self, index: usize, problem: &impl Display) -> Result<Rc<C>> {

@@ -131,7 +131,7 @@ const F32: Kind = Kind::Float;
 #[case(cases::conv2d_same(&[64, 128, 28, 28], 128, 3, 1, 1), BF16, false, Gpu::A100, &["conv implicit-gemm nchw", "copy", "elementwise", "gemm gather mma"])]
 #[case(cases::conv2d_same(&[64, 256, 56, 56], 64, 1, 1, 1), F32, false, Gpu::H100, &["conv implicit-gemm nchw", "gemm wgmma"])]
 #[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 4x7 vector=4"])]
-#[case(cases::depthwise_same(&[1, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 2x4 vector=2"])]
+#[case(cases::depthwise_same(&[1, 100, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 2x4 vector=2"])]
 #[case(cases::depthwise_same(&[64, 96, 28, 28], [11, 1], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 1x14"])]
 #[case(cases::conv(&[2, 64, 32, 32, 32], 64, cases::geometry(&[[3, 1, 1, 1]; 3], 64), ""), BF16, false, Gpu::H100, &["depthwise volume"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, false, Gpu::H100, &["depthwise toeplitz 32x32"])]

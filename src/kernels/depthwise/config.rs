@@ -32,25 +32,6 @@ pub struct DepthwiseConfig {
     pub splits: i64,
 }
 
-/// Where a kernel stands among the others. The stencils are its hardest rivals.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Rank {
-    First,
-    AfterStencils,
-    Last,
-}
-
-impl Rank {
-    /// The first of the two at which it wins.
-    pub fn of(wins: [bool; 2]) -> Self {
-        match wins {
-            [true, _] => Self::First,
-            [_, true] => Self::AfterStencils,
-            _ => Self::Last,
-        }
-    }
-}
-
 /// With its estimated microseconds.
 pub type Costed = (f64, DepthwiseConfig);
 
@@ -96,22 +77,12 @@ impl Problem for DepthwiseProblem {
         let is_stencil_best =
             is_tiled && if self.is_nhwc() { stencil_nhwc::is_best(self) } else { stencil::is_best(self) };
         let is_wide_best = wide::is_best(self);
-        let offer_at = |rank: Rank, list: &mut Configs<DepthwiseConfig>| {
-            if small::rank(self) == rank {
-                small::offer(self, list, rank);
-            }
-            if is_tiled && self.is_nhwc() && toeplitz_nhwc::rank(self) == rank {
-                toeplitz_nhwc::offer(self, list, rank);
-            }
-        };
-        offer_at(Rank::First, list);
         if !self.is_planar() && !self.is_nhwc() {
             volume::offer(self, list);
         }
         if is_stencil_best {
             offer_stencil(self, list, "it is unrolled for this kernel and stride");
         }
-        offer_at(Rank::AfterStencils, list);
         if is_tiled && is_wide_best {
             wide::offer(self, list, "it is made for so many taps");
         }
@@ -124,7 +95,10 @@ impl Problem for DepthwiseProblem {
         if is_tiled && !is_wide_best {
             wide::offer(self, list, "it is made for more taps");
         }
-        offer_at(Rank::Last, list);
+        small::offer(self, list);
+        if is_tiled && self.is_nhwc() {
+            toeplitz_nhwc::offer(self, list);
+        }
         list.offer([general::config(self)], "it takes any type and size");
     }
 }

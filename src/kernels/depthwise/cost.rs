@@ -1,4 +1,4 @@
-//! The estimate of time by which the gather and polyphase kernels, and the latter's boxes, are chosen.
+//! The estimate of time by which the gather, polyphase and toeplitz-nhwc kernels, and their tiles, are chosen.
 
 use super::problem::{DepthwiseProblem, SOURCE, TARGET};
 use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div};
@@ -42,15 +42,19 @@ impl Blocks {
 }
 
 impl DepthwiseProblem {
+    /// In microseconds.
+    pub fn pass_over_memory(&self) -> f64 {
+        let elements = self.elements(SOURCE) as f64 + self.elements(TARGET) as f64;
+        elements * bytes_of(self.kind) as f64 / BYTES_PER_MICROSECOND
+    }
+
     /// `weights` are those of a constant, the work, the wait, and a pass over memory. They are rough: on an H100 the
     /// estimate is off by 20% or more.
     pub fn microseconds(&self, clocks: Clocks, weights: [f64; 4]) -> f64 {
-        let bytes =
-            (self.elements(SOURCE) as f64 + self.elements(TARGET) as f64) * bytes_of(self.kind) as f64;
         let [work, wait] = [clocks.work, clocks.wait].map(|clocks| clocks / CLOCKS_PER_MICROSECOND);
         weights
             .iter()
-            .zip([1.0, work, wait, bytes / BYTES_PER_MICROSECOND])
+            .zip([1.0, work, wait, self.pass_over_memory()])
             .map(|(weight, term)| weight * term)
             .sum()
     }

@@ -17,7 +17,7 @@ mod wide;
 use std::ptr;
 use std::rc::Rc;
 
-use config::{Costed, DepthwiseConfig, Kernel, Rank};
+use config::{Costed, DepthwiseConfig, Kernel};
 pub use problem::Shape;
 use problem::{DepthwiseProblem, SOURCE, TARGET};
 use tch::{Kind, Tensor};

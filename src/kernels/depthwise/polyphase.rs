@@ -168,6 +168,22 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// The rows of taps that a warp skips on average, where the axis has no phases.
+    fn skipped_rows(&self, tile: Tile) -> i64 {
+        let (y, padding) = (self.axes[1], self.problem.padding(self.problem.all_axes()[1]));
+        if [y.period, y.step] != [1; 2] {
+            return 0;
+        }
+        let lanes = tile.threads[2] * if self.plane_digit(tile) <= 1 { tile.planes } else { 1 };
+        let rows = POLYPHASE_TILE * ceil_div(32, lanes).min(tile.threads[1]);
+        let warps = ceil_div(y.results, rows);
+        let at_top: i64 = (1..=warps)
+            .map(|warp| padding.min(y.taps) + 1 - warp * rows)
+            .take_while(|skipped| *skipped > 0)
+            .sum();
+        (2 * at_top / warps).min(y.taps - 1)
+    }
+
     /// Of a row, and of a plane.
     fn weight_pitches(&self) -> [i64; 2] {
         let [z, y, x] = self.axes.map(|axis| axis.taps);
@@ -273,9 +289,10 @@ impl<'a> Search<'a> {
             let step = (y.chunk * (4 * x.chunk + 2) + 14).max(row(x.chunk) + 16);
             return (120 + (tile.each[1] + y.chunk - 1) * step) as f64;
         }
+        let rows_of_taps = y.taps - self.skipped_rows(tile);
         let of_run = |run: i64| {
             let weights = round_up(run, 4) * if self.is_plane_major(tile) { 4 } else { 1 };
-            (3 * row(run)).max(60) + y.taps * (16 * run + 10).max(row(run) + weights)
+            (3 * row(run)).max(60) + rows_of_taps * (16 * run + 10).max(row(run) + weights)
         };
         let long_runs = (x.taps - 2).max(0) / LONG_RUN;
         (110 + z.taps * (long_runs * of_run(LONG_RUN) + of_run(x.taps - long_runs * LONG_RUN))) as f64

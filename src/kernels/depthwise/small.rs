@@ -1,7 +1,7 @@
 //! The config of `csrc/kernels/depthwise/small.cu`.
 
 use super::problem::{DepthwiseProblem, TARGET};
-use super::{DepthwiseConfig, Kernel, Rank};
+use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::Configs;
 use crate::kernels::conv::Pass;
 use crate::kernels::sizes::{bytes_of, ceil_div, even_piece, next_power_of_two};
@@ -24,33 +24,32 @@ fn rounds(problem: &DepthwiseProblem) -> i64 {
     })
 }
 
-/// The limits are estimates from the instructions in the machine code.
-pub fn rank(problem: &DepthwiseProblem) -> Rank {
+/// The limits are fitted to the times of real and random layers.
+fn beats(problem: &DepthwiseProblem, rival: &Kernel) -> bool {
     let (work, serial) = match problem.pass {
         Pass::Wgrad => (products(problem), pixels(problem)),
         _ => (problem.elements(TARGET).saturating_mul(rounds(problem).saturating_add(2)), rounds(problem)),
     };
     // The most work, and the most in one thread or tap; against the stencils, and against the others.
     let limits = match (problem.pass == Pass::Wgrad, problem.is_nhwc()) {
-        (false, false) => [[400_000, 16], [1_000_000, 32]],
-        (false, true) => [[300_000, 16], [800_000, 32]],
-        (true, false) => [[1_500_000, 2048], [2_500_000, 4096]],
-        (true, true) => [[1_500_000, 512], [2_500_000, 1024]],
+        (false, false) => [[400_000, 12], [600_000, 16]],
+        (false, true) => [[600_000, 4], [1_500_000, 32]],
+        (true, false) => [[30_000, 256], [3_000_000, 256]],
+        (true, true) => [[1_000_000, 256], [1_000_000, 256]],
     };
-    Rank::of(limits.map(|[most, longest]| work <= most && serial <= longest))
+    let is_stencil = matches!(rival, Kernel::StencilNchw(_) | Kernel::StencilNhwc(_) | Kernel::Volume(_));
+    let [most, longest] = limits[usize::from(!is_stencil)];
+    work <= most && serial <= longest
 }
 
-pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, rank: Rank) {
+pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {
     let needs = [
         (bytes_of(problem.kind) < 8, "halves or f32"),
         (products(problem).max(problem.most_elements()) <= 1 << 26, "at most 2^26 multiply-adds and pixels"),
     ];
-    if list.admits("depthwise small", needs) {
-        let reason = match rank {
-            Rank::Last => "it is made for smaller layers",
-            _ => "the layer is so small that the shortest code wins",
-        };
-        list.offer([config(problem)], reason);
+    if list.can_run("depthwise small", needs) {
+        let reasons = ["the layer is so small that the shortest code wins", "it is made for smaller layers"];
+        list.challenge([config(problem)], |rival| beats(problem, &rival.kernel), reasons);
     }
 }
 

@@ -17,10 +17,13 @@ pub const SHAPES: [([i32; 2], [i32; 2]); 6] = [
     ([7, 3], [2, 1]),
 ];
 
-/// It loses to the gather and polyphase kernels on rows of single halves, and on the narrowest maps.
+/// It loses to the gather and polyphase kernels on odd rows of halves, and on short odd rows in a strided dgrad. On the
+/// narrowest maps it wins only a large wgrad.
 pub fn is_best(problem: &DepthwiseProblem) -> bool {
     let x = problem.axes[1];
-    (bytes_of(problem.kind) == 4 || x.size % 2 == 0) && x.size >= 8 * x.stride.min(2)
+    let takes_odd_rows = bytes_of(problem.kind) == 4 && !(is_up(problem) && x.size < 96);
+    let is_large_wgrad = problem.pass == Pass::Wgrad && problem.outputs() >= 1 << 19;
+    (x.size % 2 == 0 || takes_odd_rows) && (x.size >= 8 * x.stride.min(2) || is_large_wgrad)
 }
 
 pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, reason: &'static str) {
