@@ -149,6 +149,15 @@ mod tests {
     }
 
     #[test]
+    fn a_challenger_goes_first_only_if_it_beats_the_best() {
+        let mut list = Configs::of(&6, true);
+        for challenger in [2, 9] {
+            list.challenge([challenger], |&best| challenger < best, ["won", "lost"]);
+        }
+        assert_eq!(list.offered, [(2, "won"), (3, ""), (19, ""), (9, "lost")]);
+    }
+
+    #[test]
     fn a_problem_is_listed_once_and_the_cache_stays_bounded() {
         assert_eq!([6, 5, 6, 5].map(|problem| *choose(&problem).unwrap()), [3, 16, 3, 16]);
         assert_eq!(LISTINGS.get(), 2);
