@@ -118,6 +118,7 @@ table! {
         reshape = reshape(&[2, 3, 4], &[-1, 6, 2]);
         shift = shift(&[2, 8, 4, 4], 1, None);
         shift_border = shift(&[2, 3, 4, 5], 2, Some([1, 0]));
+        shift_wrapped_border = shift(&[2, 5, 8, 3], 2, Some([1, 1]));
         shift_conv2d = shift_conv2d(&[2, 8, 2, 8], 8, 1, [1, 1], None);
         shift_conv2d_border = shift_conv2d(&[2, 3, 4, 5], 2, 1, [1, 2], Some([1, 1]));
         slice = slice(&[2, 3, 5], &[0, 1, -1], &[0, 2, -1]);
@@ -184,7 +185,6 @@ table! {
         depthwise_large_padding = depthwise(&[2, 2, 20, 24], 1, [8, 10], window([1, 1], [0, 45], [1, 1]), true);
         depthwise_multiplier = depthwise(&[5, 13, 17, 19], 3, [4, 3], window([3, 2], [2, 3], [2, 4]), true);
         depthwise_one_channel = depthwise(&[2, 1, 17, 19], 4, [3, 3], Default::default(), true);
-        depthwise_7_planes = depthwise_same(&[2, 40, 19, 61], [7, 7], [1, 1]);
         depthwise_13_planes = depthwise(&[3, 16, 14, 15], 1, [13, 12], window([1, 1], [6, 7], [1, 1]), true);
         depthwise_wide_planes = depthwise(&[2, 8, 5, 120], 1, [2, 35], window([1, 1], [3, 30], [7, 2]), false);
         depthwise_9_planes = conv(&[2, 24, 18, 26], 24, geometry(&[[9, 1, 4, 1]; 2], 24), "bias residual silu");
@@ -249,7 +249,6 @@ table! {
         shift_conv_beyond_the_image = shift_conv2d(&[2, 64, 7, 16], 24, 20, [1, 1], None);
         shift_conv_wrapped = shift_conv2d(&[3, 40, 12, 14], 72, 3, [1, 1], None);
         shift_conv_wrapped_far = shift_conv2d(&[2, 96, 8, 9], 16, 10, [1, 1], None);
-        shift_wrapped_border = shift(&[2, 5, 8, 3], 2, Some([1, 1]));
         shift_conv_odd = shift_conv2d(&[2, 37, 13, 15], 19, 1, [2, 1], None);
         shift_conv_border = shift_conv2d(&[2, 40, 12, 16], 24, 2, [1, 2], Some([1, 2]));
         shift_vectors_border = shift(&[2, 3, 9, 16], 2, Some([1, 2]));
@@ -287,6 +286,7 @@ table! {
         depthwise_3 = depthwise_same(&[3, 10, 56, 56], [3, 3], [1, 1]);
         depthwise_3_wide = depthwise_same(&[2, 2, 75, 301], [3, 3], [1, 1]);
         depthwise_7 = depthwise_same(&[5, 70, 14, 28], [7, 7], [1, 1]);
+        depthwise_7_planes = depthwise_same(&[2, 40, 19, 61], [7, 7], [1, 1]);
         depthwise_audio = depthwise_same(&[2, 4, 40, 400], [7, 3], [2, 1]);
         depthwise_3_stride = depthwise_same(&[2, 6, 112, 112], [3, 3], [2, 2]);
         depthwise_5 = depthwise_same(&[37, 144, 7, 7], [5, 5], [1, 1]);
