@@ -165,11 +165,17 @@ def test_a_narrow_stretch_of_wins_among_losses_is_not_trusted(monkeypatch):
     assert taken() == [False, True, True]
 
 
+@pytest.mark.parametrize(("microseconds", "is_routed"), [(4, False), (400, True)])
+def test_a_lead_of_under_a_microsecond_is_left_alone(microseconds, is_routed):
+    samples = [fit.Sample(str(size), {"inputs": size}, 1.1, microseconds) for size in range(1, 30)]
+    assert bool(fit.fit(samples)) == is_routed
+
+
 @pytest.mark.parametrize(("name", "pack"), [("times.jsonl", bytes), ("times.jsonl.gz", gzip.compress)])
 def test_the_file_has_a_line_for_each_region(name, pack, tmp_path):
-    row = {"family": "f", "pass": "dgrad", "card": "A card", "ours": 1}
+    row = {"family": "f", "pass": "dgrad", "card": "A card", "ours": 1000}
     lines = [
-        json.dumps(row | {"layer": s.layer, "features": s.features, "libtorch": s.speedup})
+        json.dumps(row | {"layer": s.layer, "features": s.features, "libtorch": 1000 * s.speedup})
         for s in invented_samples(300, 1)
     ]
     (tmp_path / name).write_bytes(pack("\n".join(lines).encode()))
