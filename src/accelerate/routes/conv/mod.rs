@@ -58,7 +58,7 @@ pub const BACKWARD: Route = Route {
 /// The rule's verdict on a call on a GPU that does not come through libtorch's operator.
 pub fn is_forward_faster(conv: ConvCall, has_bias: bool) -> Result<bool> {
     let allows_tf32 = Some(Tf32::switches()?.convolution);
-    let (card, conv) = (card_of(&conv.x)?, Call::Planar(ConvCall { allows_tf32, ..conv }));
+    let (card, conv) = (card_of(conv.x)?, Call::Planar(ConvCall { allows_tf32, ..conv }));
     Ok(rule::judge(&problem(&conv, Pass::Forward, &card, has_bias, &[conv.x()])?, Pass::Forward, &card).0)
 }
 
