@@ -5,16 +5,14 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::OnceLock;
 
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use super::mode::{self, Acceleration};
 use super::report::{self, Counter, ReportRow};
-use super::routes::{self, Pass, Route};
+use super::routes::{self, Pass, Route, card_of, enter_device};
 use super::rule::{self, Problem};
-use crate::cuda::DeviceGuard;
 use crate::dispatch::{Args, Intercepted, Outputs, Override, register_override};
 use crate::inspect::Gpu;
-use crate::kernels::Target;
 use crate::sys::abi::launch::Card;
 use crate::sys::ffi::Stage;
 use crate::{Error, Result};
@@ -54,24 +52,19 @@ thread_local! {
     static IS_SERVING: Cell<bool> = const { Cell::new(false) };
 }
 
-fn enter_device(x: &Tensor) -> Result<Option<DeviceGuard>> {
-    let Device::Cuda(index) = x.device() else { return Ok(None) };
-    DeviceGuard::enter(index as i32).map(Some)
-}
-
-fn card_of(x: &Tensor) -> Result<Card> {
-    if !x.device().is_cuda() {
-        return ON_CPU.get().map(|_| Gpu::H100.card()).ok_or_else(|| Error::new("it is not on a GPU"));
+/// Routes on the CPU decide as for an H100.
+fn deciding_card(x: &Tensor) -> Result<Card> {
+    if x.device().is_cuda() {
+        return card_of(x).inspect_err(|error| mode::warn_of_missing_kernels(error));
     }
-    let target = enter_device(x).and_then(|_device| Target::on(x.device()));
-    Ok(target.inspect_err(|error| mode::warn_of_missing_kernels(error))?.card)
+    ON_CPU.get().map_or_else(|| card_of(x), |_| Ok(Gpu::H100.card()))
 }
 
 impl Route {
     fn problem_of(&self, args: &Args, pass: Pass) -> Result<(Problem, Card)> {
         args.check_one_device(false)?;
         let x = args.tensor(self.input)?;
-        let (card, _device) = (card_of(x)?, enter_device(x)?);
+        let (card, _device) = (deciding_card(x)?, enter_device(x)?);
         Ok(((self.problem)(args, pass, &card)?, card))
     }
 

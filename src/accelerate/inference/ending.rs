@@ -25,10 +25,9 @@ pub fn by_libtorch(args: &Args, y: Tensor) -> Result<Tensor> {
 
 /// A sum has the layout of its first term, and the model may view it. `y` is ours, and ended.
 pub fn laid_out(args: &Args, y: Tensor) -> Result<Tensor> {
-    match args.optional_tensor("residual")? {
-        Some(residual) if args.bool("is_residual_first")? && Layout::of(residual)?.holds(residual)? => {
-            Layout::of(residual)?.dense(&y)
-        }
-        _ => Ok(y),
-    }
+    let (Some(first), true) = (args.optional_tensor("residual")?, args.bool("is_residual_first")?) else {
+        return Ok(y);
+    };
+    let layout = Layout::of(first)?;
+    if layout.holds(first)? { layout.dense(&y) } else { Ok(y) }
 }

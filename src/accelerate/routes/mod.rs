@@ -114,9 +114,13 @@ fn alignment(count: i64, bytes: i64) -> i64 {
     1 << (count.wrapping_mul(bytes) | 16).trailing_zeros()
 }
 
-fn card_of(x: &Tensor) -> Result<Card> {
-    let Device::Cuda(index) = x.device() else { return Err(Error::new("it is not on a GPU")) };
-    let _device = DeviceGuard::enter(index as i32)?;
+pub fn enter_device(x: &Tensor) -> Result<Option<DeviceGuard>> {
+    let Device::Cuda(index) = x.device() else { return Ok(None) };
+    DeviceGuard::enter(index as i32).map(Some)
+}
+
+pub fn card_of(x: &Tensor) -> Result<Card> {
+    let _device = enter_device(x)?.ok_or_else(|| Error::new("it is not on a GPU"))?;
     Ok(Target::on(x.device())?.card)
 }
 

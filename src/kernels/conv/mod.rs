@@ -120,7 +120,7 @@ impl ConvProblem {
         if list.admits("conv direct", needs) {
             let configs =
                 if self.pass == Pass::Wgrad { DirectWgrad::configs(self) } else { DirectPass::configs(self) };
-            list.admits(
+            list.can_run(
                 "conv direct",
                 [(
                     !configs.is_empty(),

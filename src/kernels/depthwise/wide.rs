@@ -48,7 +48,7 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, re
             (true, false) => toeplitz(problem),
             (false, _) => sliding(problem),
         };
-        list.admits(kernel, [(config.is_some(), "a window that fits shared memory")]);
+        list.can_run(kernel, [(config.is_some(), "a window that fits shared memory")]);
         list.offer(config, reason);
     }
 }

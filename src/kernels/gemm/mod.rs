@@ -161,7 +161,7 @@ impl GemmProblem {
         ];
         if list.admits("gemm skinny", needs) {
             let configs = SkinnyConfig::all(self);
-            list.admits("gemm skinny", [(!configs.is_empty(), "small operands in aligned vectors")]);
+            list.can_run("gemm skinny", [(!configs.is_empty(), "small operands in aligned vectors")]);
             list.offer(configs.into_iter().map(Box::new).map(GemmConfig::Skinny), reason);
         }
     }
