@@ -8,7 +8,6 @@ that were held out from its fit.
 import argparse
 import fileinput
 import json
-import math
 import statistics
 import zlib
 from collections import defaultdict
@@ -48,7 +47,7 @@ class Sample:
     layer: str
     features: dict[str, int]
     speedup: float
-    microseconds: float = math.inf
+    microseconds: float
 
 
 @dataclass(frozen=True)

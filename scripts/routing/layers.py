@@ -41,6 +41,10 @@ class Layer:
     is_transposed: bool = False
     norm: str = "batch"
 
+    def convolution_arguments(self) -> tuple[Any, ...]:
+        """Those of `aten::convolution` after the bias."""
+        return *self.window, self.is_transposed, [0] * (len(self.image) - 1), self.groups
+
     def kind(self) -> str:
         if not self.weight:
             return f"{self.norm} norm"

@@ -42,15 +42,18 @@ MOST_ELEMENTS, MOST_PRODUCTS = 1 << 27, 1 << 36
 MOST_DEPTHWISE_PRODUCTS = 1 << 32
 
 
+def is_cudnn(*convolution_arguments: Any) -> bool:
+    return "Cudnn" in str(torch._C._select_conv_backend(*convolution_arguments))
+
+
 def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format, aside: Aside) -> Iterator[Step]:
     weight = torch.randn(layer.weight, dtype=x.dtype, device=x.device).to(memory_format=layout)
     filters = layer.weight[1] * layer.groups if layer.is_transposed else layer.weight[0]
     bias = weight.new_ones(filters) if layer.has_bias else None
-    window = (*layer.window, layer.is_transposed, [0] * (x.dim() - 2), layer.groups)
-    is_cudnn = "Cudnn" in str(torch._C._select_conv_backend(x, weight, bias, *window))
+    window = layer.convolution_arguments()
 
     def autotuned(step: Step) -> Step:
-        if is_cudnn:
+        if is_cudnn(x, weight, bias, *window):
             with aside():
                 step()
         return step

@@ -8,7 +8,9 @@ import argparse
 import copy
 import itertools
 import json
+import multiprocessing
 import statistics
+import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,11 +20,13 @@ from typing import Any
 
 import torch
 from layers import Layer, create_network, layers_of
-from measure import Aside, Step, conv_steps, microseconds
+from measure import Aside, Step, is_cudnn, microseconds
 from turns import Turns, run_workers, untimed
 
 NETWORKS = """resnet50 resnext50_32x4d regnety_016 densenet121 inception_v3 mobilenetv3_large_100 efficientnet_b0
 mobilenetv4_conv_medium mixnet_m convnext_tiny inception_next_tiny tv:deeplabv3_mobilenet_v3_large"""
+# After that, a process takes another for dead.
+LONGEST_TUNING_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -94,9 +98,18 @@ class Job:
 
 
 def autotune(layer: Layer, setting: Setting, aside: Aside) -> None:
-    """`conv_steps` autotunes each pass as it yields it, with cuDNN's plans built out of turn."""
-    passes = conv_steps(layer, setting.randn(setting.batch, *layer.image), setting.layout, aside)
-    list(itertools.islice(passes, None if setting.trains else 1))
+    """Builds cuDNN's plans out of turn. libtorch keeps them for each thread, so the gradients go through autograd."""
+    x = setting.randn(setting.batch, *layer.image).requires_grad_()
+    weight = torch.randn(layer.weight, dtype=setting.dtype).to(memory_format=setting.layout).requires_grad_()
+    arguments = x, weight, None, *layer.convolution_arguments()
+    if not is_cudnn(*arguments):
+        return
+    with aside():
+        y = torch.ops.aten.convolution(*arguments)
+    grad = torch.randn_like(y)
+    for leaf in (x, weight) if setting.trains else ():
+        with aside():
+            torch.autograd.grad(y, leaf, grad, retain_graph=True)
 
 
 def loop_microseconds(step: Step, steps: int = 4) -> float:
@@ -120,7 +133,7 @@ def time_job(job: Job, mode: str) -> dict[str, float]:
     return {"error": error, "loop": loop, "graph": graph}
 
 
-def work(args: argparse.Namespace, worker: int) -> None:
+def work(args: argparse.Namespace, all_are_tuned: threading.Barrier, worker: int) -> None:
     torch.ops.load_library(args.library)  # type: ignore[no-untyped-call]
     name = args.networks[worker]
     side, model = image_side(name), create_network(name)
@@ -132,10 +145,14 @@ def work(args: argparse.Namespace, worker: int) -> None:
         torch.cuda.empty_cache()
     torch.backends.cudnn.benchmark, turns = True, Turns(args.output)
     with turns.file:
+        with torch.device("cuda"):
+            for job, layer in itertools.product(jobs.values(), layers):
+                autotune(layer, job.setting, turns.aside)
+        torch.cuda.empty_cache()
+        # A plain loop is bound by the host, which must be idle by then.
+        with turns.aside():
+            all_are_tuned.wait()
         for setting, job in jobs.items():
-            with torch.device("cuda"):
-                for layer in layers:
-                    autotune(layer, job.setting, turns.aside)
             times = {mode: time_job(job, mode) for mode in ("off", "auto")}
             print(json.dumps({"network": name, "setting": setting} | times), file=turns.file)
             torch.cuda.empty_cache()
@@ -168,7 +185,9 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", default=NETWORKS.split(), help="each gets a process")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     args = parser.parse_args()
-    run_workers(len(args.networks), partial(work, args))
+    with multiprocessing.Manager() as manager:
+        all_are_tuned = manager.Barrier(len(args.networks), timeout=LONGEST_TUNING_SECONDS)
+        run_workers(len(args.networks), partial(work, args, all_are_tuned))
     print(table([json.loads(line) for line in args.output.read_text().splitlines()]))
 
 

@@ -74,12 +74,15 @@ def test_each_pass_that_a_setting_runs_is_autotuned_out_of_turn(setting, passes,
     monkeypatch.setattr(torch._C, "_select_conv_backend", lambda *_: "Cudnn")
     layer, asides = layers.Layer((8, 5, 5), (4, 8, 3, 3), window=((1, 1),) * 3), []
 
+    @contextlib.contextmanager
     def aside():
-        asides.append(None)
-        return contextlib.nullcontext()
+        with torch.profiler.profile(acc_events=True) as profile:
+            yield
+        asides.append({event.name for event in profile.events()})
 
     time_networks.autotune(layer, time_networks.SETTINGS[setting], aside)
-    assert len(asides) == passes
+    assert len(asides) == passes and "aten::convolution" in asides[0]
+    assert all("ConvolutionBackward0" in names for names in asides[1:])
 
 
 def test_the_networks_table_has_means_and_marks_wrong_results():
@@ -135,14 +138,14 @@ def invented_samples(count, seed):
             "width": draw.randint(1, 99),
         }
         speedup = 0.5 if features["stride"] == 2 or features["inputs"] < 1e4 else 1.2 if features["inputs"] < 1e6 else 3
-        yield fit.Sample(str(index), features, speedup * draw.uniform(0.98, 1.02))
+        yield fit.Sample(str(index), features, speedup * draw.uniform(0.98, 1.02), 1000)
 
 
 def test_the_rule_finds_the_borders_and_does_not_reach_beyond_its_samples():
     rule = fit.fit([*invented_samples(600, 0)])
 
     def margins(inputs, stride):
-        sample = fit.Sample("", {"inputs": inputs, "stride": stride, "width": 7}, 1)
+        sample = fit.Sample("", {"inputs": inputs, "stride": stride, "width": 7}, 1, 1000)
         return {str(region).split()[0] for region in rule if region.holds(sample)}
 
     assert [margins(inputs, 1) for inputs in (5, 8000, 12_000, 800_000)] == [set(), set(), {"narrow"}, {"narrow"}]
@@ -152,7 +155,7 @@ def test_the_rule_finds_the_borders_and_does_not_reach_beyond_its_samples():
 
 def test_a_narrow_stretch_of_wins_among_losses_is_not_trusted(monkeypatch):
     samples = [
-        fit.Sample(str(step), {"inputs": int(1000 * 1.1**step)}, 1.2 if 20 <= step < 26 or step >= 50 else 0.5)
+        fit.Sample(str(step), {"inputs": int(1000 * 1.1**step)}, 1.2 if 20 <= step < 26 or step >= 50 else 0.5, 1000)
         for step in range(80)
     ]
 
