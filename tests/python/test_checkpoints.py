@@ -1,6 +1,7 @@
 """The conversion script and the examples, run as users run them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -82,6 +83,14 @@ def test_msd_apply_takes_a_picture_and_names_what_is_wrong(tmp_path):
     assert_fails(run(EXAMPLES / "msd_apply", net, tmp_path / "absent.tif", out), "absent.tif")
     Image.new("RGB", (4, 4), "red").save(picture)
     assert_fails(run(EXAMPLES / "msd_apply", net, picture, out), "takes 1 channels")
+
+
+def test_denoise_beats_a_gaussian_blur(device, tmp_path):
+    options = ["--steps", 300, "--depth", 10, "--output", tmp_path / "out.png", "--model", tmp_path / "out.pt"]
+    result = run(EXAMPLES / "denoise", *options, *["--cpu"] * (device == "cpu"))
+    assert result.returncode == 0 and f"device: {device}" in result.stdout.lower(), result.stdout + result.stderr
+    noisy, blurred, denoised = map(float, re.findall(r"([\d.]+) dB", result.stdout))
+    assert noisy < blurred < denoised
 
 
 @pytest.mark.parametrize("name, mode", [("in.jpg", "RGB"), ("in.tif", "I;16"), ("in.png", "RGBA")])
