@@ -37,6 +37,8 @@ SETTINGS = [
     (torch.float32, True, True),
     (torch.float32, False, False),
 ]
+# Of the depthwise and grouped layers. Networks such as MixNet give each part of the channels a kernel size of its own.
+SLICED_SHARE = 0.3
 MOST_ELEMENTS, MOST_PRODUCTS = 1 << 27, 1 << 36
 # libtorch would take seconds for more.
 MOST_DEPTHWISE_PRODUCTS = 1 << 32
@@ -46,7 +48,15 @@ def is_cudnn(*convolution_arguments: Any) -> bool:
     return "Cudnn" in str(torch._C._select_conv_backend(*convolution_arguments))
 
 
-def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format, aside: Aside) -> Iterator[Step]:
+def as_slice(image: torch.Tensor) -> torch.Tensor:
+    """The same values as some channels of a wider image, as `split` leaves an input and `cat` a gradient."""
+    return torch.cat([image] * 3, 1).chunk(3, 1)[1]
+
+
+def conv_steps(
+    layer: Layer, x: torch.Tensor, layout: torch.memory_format, is_sliced: bool, aside: Aside
+) -> Iterator[Step]:
+    x = as_slice(x) if is_sliced else x
     weight = torch.randn(layer.weight, dtype=x.dtype, device=x.device).to(memory_format=layout)
     filters = layer.weight[1] * layer.groups if layer.is_transposed else layer.weight[0]
     bias = weight.new_ones(filters) if layer.has_bias else None
@@ -60,6 +70,7 @@ def conv_steps(layer: Layer, x: torch.Tensor, layout: torch.memory_format, aside
 
     yield autotuned(lambda: aten.convolution(x, weight, bias, *window))
     grad = torch.randn_like(aten.convolution(x, weight, bias, *window))
+    grad = as_slice(grad) if is_sliced else grad
     for mask in [True, False, False], [False, True, layer.has_bias]:
         yield autotuned(partial(aten.convolution_backward, grad, x, weight, [filters], *window, mask))
 
@@ -163,7 +174,7 @@ def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> 
     x = torch.randn(batch, *layer.image, dtype=dtype, device=device).to(memory_format=layout)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32):
         if layer.window:
-            yield from conv_steps(layer, x, layout, aside)
+            yield from conv_steps(layer, x, layout, layer.groups > 1 and draw.random() < SLICED_SHARE, aside)
         elif layer.weight:
             # Unlike cuDNN's, cuBLAS's switch is off unless a program sets it.
             yield from linear_steps(layer, x, tf32 and draw.random() < 0.4)

@@ -53,6 +53,10 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     }
     assert all((row["ours"], row["libtorch"]) == (1, 3) for row in rows)
     assert {row["features"]["batch"] for row in rows if "nhwc" in row["features"]} == {2}
+    depthwise = [row for row in rows if row["family"] == "depthwise-2d"]
+    assert {(row["pass"], row["features"]["is_plain"]) for row in depthwise} == {
+        *itertools.product(["forward", "dgrad", "wgrad"], [0, 1])
+    }
     assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
 
 
