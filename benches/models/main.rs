@@ -12,8 +12,6 @@ mod spanet;
 #[path = "../operators/timing.rs"]
 mod timing;
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use clap::Parser;
 use layers::Library;
@@ -22,6 +20,7 @@ use tch::nn::{ModuleT, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_ops::cuda::{Graph, Stream, empty_cache, memory_stats, reset_peak_memory};
 use tch_ops::optim::{CapturedStep, Optimizer, Sgd};
+use timing::seconds_per_step;
 
 const GPU: Device = Device::Cuda(0);
 
@@ -56,33 +55,20 @@ struct Fused {
 const LEARNING_RATE: f64 = 1e-7;
 const MOMENTUM: f64 = 0.9;
 
-/// The steps of a round follow each other without waiting for the GPU, as in a training loop.
-fn seconds_per_step(mut step: impl FnMut() -> tch_ops::Result<()>) -> Result<f64> {
-    let mut round = |steps: u32| -> tch_ops::Result<f64> {
-        Stream::current(GPU)?.synchronize()?;
-        let start = Instant::now();
-        (0..steps).try_for_each(|_| step())?;
-        Stream::current(GPU)?.synchronize()?;
-        Ok(start.elapsed().as_secs_f64())
-    };
-    let steps = (0.2 / round(1)?).ceil() as u32;
-    Ok(timing::repeat(1.0, || round(steps))? / f64::from(steps))
-}
-
 fn train_fused(store: &VarStore, batch: &[Tensor], loss_of: impl Fn(&[Tensor]) -> Tensor) -> Result<Fused> {
     let mut optimizer = Optimizer::new(store, Sgd::new(LEARNING_RATE).momentum(MOMENTUM))?;
     optimizer.backward_step(&loss_of(batch))?;
     let replay = |work: &mut dyn FnMut() -> tch_ops::Result<()>| {
         empty_cache()?;
         let (mut graph, ()) = Graph::capture(GPU, work)?;
-        seconds_per_step(|| graph.replay())
+        seconds_per_step(GPU, || graph.replay())
     };
     let optimiser = replay(&mut || optimizer.step())?;
     let bare_graph = replay(&mut || optimizer.backward_step(&loss_of(batch)))?;
     let mut step = CapturedStep::new(optimizer, |batch| Ok(loss_of(batch)));
     // Past its warm-up and capture.
     (0..5).try_for_each(|_| step.run(batch).map(drop))?;
-    Ok(Fused { bare_graph, captured_step: seconds_per_step(|| step.run(batch).map(drop))?, optimiser })
+    Ok(Fused { bare_graph, captured_step: seconds_per_step(GPU, || step.run(batch).map(drop))?, optimiser })
 }
 
 fn train(network: &Network, library: Library) -> Result<Training> {
@@ -122,11 +108,11 @@ fn train(network: &Network, library: Library) -> Result<Training> {
     // These also let cuDNN try its algorithms, whose workspaces would count as the peak.
     (0..2).try_for_each(|_| step())?;
     reset_peak_memory(GPU)?;
-    let seconds = seconds_per_step(&mut step)?;
+    let seconds = seconds_per_step(GPU, &mut step)?;
     let peak_bytes = memory_stats(GPU)?.peak_allocated - before;
     empty_cache()?;
     let (mut graph, ()) = Graph::capture(GPU, step)?;
-    let graph_seconds = seconds_per_step(|| graph.replay())?;
+    let graph_seconds = seconds_per_step(GPU, || graph.replay())?;
     drop(graph);
     let fused = matches!(library, Library::Ours).then(|| train_fused(&store, &batch, loss_of)).transpose()?;
     ensure!(tch::no_grad(loss).double_value(&[]).is_finite(), "{} diverged on {library:?}", network.name);

@@ -63,6 +63,26 @@ pub fn measure<T>(device: Device, step: impl Fn() -> Result<T>) -> Result<Measur
     Ok(Measured { seconds, peak_bytes, results })
 }
 
+fn synchronize(device: Device) {
+    if let Device::Cuda(index) = device {
+        tch::Cuda::synchronize(index as i64);
+    }
+}
+
+/// The steps of a round follow each other without waiting for the GPU, as in a program's loop.
+#[allow(dead_code, reason = "only the benchmarks of whole networks use it")]
+pub fn seconds_per_step(device: Device, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut round = |steps: u32| -> Result<f64> {
+        synchronize(device);
+        let start = Instant::now();
+        (0..steps).try_for_each(|_| step())?;
+        synchronize(device);
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let steps = (0.2 / round(1)?).ceil() as u32;
+    Ok(repeat(1.0, || round(steps))? / f64::from(steps))
+}
+
 /// Seconds per call, without a graph. The calls take turns, so that a drifting clock rate hits all alike.
 pub fn per_call(device: Device, calls: &[&dyn Fn() -> Tensor]) -> Vec<f64> {
     const CALLS: u32 = 2000;
@@ -71,9 +91,7 @@ pub fn per_call(device: Device, calls: &[&dyn Fn() -> Tensor]) -> Vec<f64> {
         for (call, times) in calls.iter().zip(&mut times) {
             let start = Instant::now();
             (0..CALLS).for_each(|_| drop(call()));
-            if let Device::Cuda(index) = device {
-                tch::Cuda::synchronize(index as i64);
-            }
+            synchronize(device);
             times.push(start.elapsed().as_secs_f64() / f64::from(CALLS));
         }
     }
