@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tch::{CModule, Device, Kind, Tensor};
-use tch_ops::cuda::{Graph, Stream};
+use tch_ops::cuda::Graph;
 use tch_ops::{Acceleration, InferenceModel, InferenceOptions};
 use timing::{relative_error, seconds_per_step};
 
@@ -19,16 +19,20 @@ const WARM_UP_CALLS: usize = 5;
 
 #[derive(Parser)]
 struct Options {
-    /// What benches/inference/save_networks.py wrote
+    /// What scripts/routing/save_networks.py wrote
     folder: PathBuf,
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
 }
 
+fn warm_up(call: impl Fn() -> tch_ops::Result<Tensor>) -> tch_ops::Result<()> {
+    (0..WARM_UP_CALLS).try_for_each(|_| call().map(drop))
+}
+
 /// The seconds that a call takes in a loop, and its result.
 fn time_loop(device: Device, call: impl Fn() -> tch_ops::Result<Tensor>) -> Result<(f64, Tensor)> {
-    (0..WARM_UP_CALLS).try_for_each(|_| call().map(drop))?;
+    warm_up(&call)?;
     Ok((seconds_per_step(device, || call().map(drop))?, call()?))
 }
 
@@ -39,10 +43,10 @@ fn load(path: &Path, device: Device) -> Result<CModule> {
 /// The CPU has no graphs, so there it is a loop.
 fn time_graph(model: &CModule, x: &Tensor) -> Result<f64> {
     let (device, call) = (x.device(), || Ok(model.forward_ts(&[x])?));
-    let (seconds, _) = time_loop(device, call)?;
     if !device.is_cuda() {
-        return Ok(seconds);
+        return Ok(time_loop(device, call)?.0);
     }
+    warm_up(call)?;
     let (mut graph, _output) = Graph::capture(device, call)?;
     Ok(seconds_per_step(device, || graph.replay())?)
 }
@@ -73,14 +77,10 @@ fn main() -> Result<()> {
     for entry in folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))? {
         names.extend(entry?.file_name().to_string_lossy().strip_suffix(".optimized.pt").map(String::from));
     }
-    ensure!(
-        !names.is_empty(),
-        "{} has no networks: run benches/inference/save_networks.py",
-        folder.display()
-    );
+    ensure!(!names.is_empty(), "{} has no networks: run scripts/routing/save_networks.py", folder.display());
     names.sort();
 
-    let device = Stream::current(Device::Cuda(0)).map_or(Device::Cpu, |_| Device::Cuda(0));
+    let device = timing::gpu_or_cpu();
     let _no_grad = tch::no_grad_guard();
     if device.is_cuda() {
         tch::Cuda::cudnn_set_benchmark(true);

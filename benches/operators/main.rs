@@ -16,7 +16,7 @@ use cases::{Case, Contender};
 use clap::Parser;
 use tch::{Device, Kind, Tensor};
 use tch_ops::autograd::{Retain, grad};
-use tch_ops::cuda::{Stream, Tf32};
+use tch_ops::cuda::Tf32;
 use tch_ops::inspect::Inspector;
 use timing::{Ceilings, Measured, measure, relative_error};
 
@@ -146,8 +146,7 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let chosen =
         |name: &str| options.names.is_empty() || options.names.iter().any(|part| name.contains(part));
-    let device =
-        if options.cpu || Stream::current(Device::Cuda(0)).is_err() { Device::Cpu } else { Device::Cuda(0) };
+    let device = if options.cpu { Device::Cpu } else { timing::gpu_or_cpu() };
     let cases: Vec<_> = cases::for_device(device).into_iter().filter(|case| chosen(&case.name)).collect();
     let sweeps: Vec<_> =
         sweeps::all().into_iter().filter(|(name, _)| device.is_cuda() && chosen(name)).collect();

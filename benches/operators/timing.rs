@@ -63,6 +63,10 @@ pub fn measure<T>(device: Device, step: impl Fn() -> Result<T>) -> Result<Measur
     Ok(Measured { seconds, peak_bytes, results })
 }
 
+pub fn gpu_or_cpu() -> Device {
+    if Stream::current(Device::Cuda(0)).is_ok() { Device::Cuda(0) } else { Device::Cpu }
+}
+
 fn synchronize(device: Device) {
     if let Device::Cuda(index) = device {
         tch::Cuda::synchronize(index as i64);

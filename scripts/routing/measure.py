@@ -61,9 +61,10 @@ def conv_steps(
     filters = layer.weight[1] * layer.groups if layer.is_transposed else layer.weight[0]
     bias = weight.new_ones(filters) if layer.has_bias else None
     window = layer.convolution_arguments()
+    needs_tuning = is_cudnn(x, weight, bias, *window)
 
     def autotuned(step: Step) -> Step:
-        if is_cudnn(x, weight, bias, *window):
+        if needs_tuning:
             with aside():
                 step()
         return step

@@ -6,17 +6,17 @@ NAME.pt is the traced network in f16 and channels-last, and NAME.optimized.pt th
 import argparse
 from pathlib import Path
 
-import timm
 import torch
+from layers import create_network
+from time_networks import enliven
 
 NETWORKS = ["resnet50", "mobilenetv3_large_100", "efficientnet_b0", "convnext_tiny"]
 
 
 def save(name: str, folder: Path, device: str) -> None:
-    model, x = timm.create_model(name).to(device), torch.randn(8, 3, 224, 224, device=device)
-    # Without statistics, an untrained network's values fade or overflow with depth.
-    torch.optim.swa_utils.update_bn([x], model)
-    model.eval().to(torch.float16, memory_format=torch.channels_last)
+    model, x = create_network(name).to(device), torch.randn(8, 3, 224, 224, device=device)
+    enliven(model, x)
+    model.eval().to(torch.float16, memory_format=torch.channels_last)  # type: ignore[call-overload]
     traced = torch.jit.trace(model, x[:1].to(torch.float16, memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
     traced.save(folder / f"{name}.pt")
     torch.jit.optimize_for_inference(traced).save(folder / f"{name}.optimized.pt")
