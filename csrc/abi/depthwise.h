@@ -181,6 +181,7 @@ struct ToeplitzTiling {
   uint32_t tasks;
   // The *chunks* of taps that wgrad's blocks have. A window starts `slack` columns early, on a multiple of 8.
   int32_t chunks_down, chunks_across, chunk_width, slack;
+  int32_t sharers;  // the warps that have one row of taps in wgrad
 };
 
 struct ToeplitzParams {

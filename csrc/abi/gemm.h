@@ -147,6 +147,7 @@ struct SplitKParams {
   const void* partials;  // of accumulator type, as [split][batch][m][n]
   Output out;
   int32_t splits, sharers;
+  int32_t stores_vectors;  // whether each four along N are an aligned vector
 };
 TCH_OPS_LAUNCHER(gemm_split_k, SplitKParams);
 

@@ -17,7 +17,8 @@ struct ColumnSums {
     return kEach == 2 ? threadIdx.x % 32 * 2 + i : threadIdx.x % 32 + 32 * i;
   }
 
-  __device__ __forceinline__ void add(int line, const char* lines, int rows, bool is_first) {
+  // `rows` has a bit for each that exists, the first among them.
+  __device__ __forceinline__ void add(int line, const char* lines, uint32_t rows, bool is_first) {
     auto add_row = [&](int row) {
       const auto values =
           widen(load<kEach>(reinterpret_cast<const T*>(lines + swizzled(row, threadIdx.x % 32 * 4))));
@@ -28,12 +29,12 @@ struct ColumnSums {
         sums[line + i] += distance, squares[line + i] += distance * distance;
       }
     };
-    if (rows == kWarpRows) {
+    if (rows == (1 << kWarpRows) - 1) {
 #pragma unroll
       for (int row = 0; row < kWarpRows; ++row) add_row(row);
     } else {
 #pragma unroll 1
-      for (int row = 0; row < rows; ++row) add_row(row);
+      for (; rows; rows &= rows - 1) add_row(__ffs(rows) - 1);
     }
   }
 
@@ -43,5 +44,14 @@ struct ColumnSums {
     return {sums[i] + count * origin, squares[i] + origin * (2 * double(sums[i]) + count * origin)};
   }
 };
+
+// Of this thread's column, from the totals that each warp left at `totals_of(warp)`.
+template <class TotalsOf>
+__device__ __forceinline__ double2 total_over_warps(int warps, TotalsOf&& totals_of) {
+  double2 total{};
+  for (int warp = 0; warp < warps; ++warp)
+    total.x += totals_of(warp)[threadIdx.x].x, total.y += totals_of(warp)[threadIdx.x].y;
+  return total;
+}
 
 }  // namespace tch_ops

@@ -13,10 +13,12 @@ constexpr int kBoxRows = 64, kBoxBytes = kBoxRows * kLineBytes;
 template <class T>
 constexpr int kLine = kLineBytes / sizeof(T);
 
-// The matrix descriptor of a box in shared memory.
-__device__ inline uint64_t box_descriptor(uint32_t address) {
-  constexpr uint64_t kNextBox = kBoxBytes / 16, kNextLines = 8 * kLineBytes / 16, kSwizzle128 = 1;
-  return address % (1 << 18) / 16 | kNextBox << 16 | kNextLines << 32 | kSwizzle128 << 62;
+// The matrix descriptor of a box in shared memory, with the bytes from eight lines to the next eight, and if
+// MN-major to the next box. The swizzle goes by addresses, so it may start on any line of what TMA wrote.
+__device__ inline uint64_t box_descriptor(uint32_t address, uint64_t next_lines = 8 * kLineBytes,
+                                          uint64_t next_box = kBoxBytes) {
+  constexpr uint64_t kSwizzle128 = 1;
+  return address % (1 << 18) / 16 | next_box / 16 << 16 | next_lines / 16 << 32 | kSwizzle128 << 62;
 }
 
 // Where a byte of a line lies in a box.
@@ -64,7 +66,8 @@ __device__ void pin(float (&acc)[N]) {
 }
 
 // clang-format off
-#define TCH_OPS_NAMES_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define TCH_OPS_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define TCH_OPS_NAMES_64 TCH_OPS_NAMES_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TCH_OPS_NAMES_128 TCH_OPS_NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
@@ -100,7 +103,9 @@ __device__ void pin(float (&acc)[N]) {
 // rows, and each four accumulators are as in `mma`.
 template <class T, bool MnMajorA, bool MnMajorB, int N>
 __device__ __forceinline__ void wgmma(float (&acc)[N], uint64_t a, uint64_t b, int adds) {
-  if constexpr (N == 32) {
+  if constexpr (N == 16) {
+    TCH_OPS_WGMMA_OF_TYPE(32, "%16, %17", "%18", "%19, %20")
+  } else if constexpr (N == 32) {
     TCH_OPS_WGMMA_OF_TYPE(64, "%32, %33", "%34", "%35, %36")
   } else if constexpr (N == 64) {
     TCH_OPS_WGMMA_OF_TYPE(128, "%64, %65", "%66", "%67, %68")

@@ -85,7 +85,10 @@ fn the_manual_lists_each_kind_of_config_and_some_row_chooses_it() {
     {
         case.inputs.iter_mut().filter(|input| input.batched).for_each(|input| input.shape[0] *= 256);
         for (kind, is_nhwc) in [(F32, false), (BF16, false), (BF16, true)] {
-            let explanation = forward_choices(&case, kind, is_nhwc, Gpu::H100, Tf32::OFF);
+            let (inputs, incoming) = on_meta(&case, kind);
+            let inputs = arranged(&inputs, if is_nhwc { channels_last } else { Tensor::shallow_clone });
+            let simulation = Inspector::new().simulate(Gpu::H100, Tf32::OFF);
+            let explanation = simulation.run(|| both_passes(&case, &inputs, &incoming)).unwrap().1;
             explanation.choices().for_each(|choice| _ = unchosen.remove(kind_of(choice.config())));
         }
     }
@@ -97,7 +100,10 @@ fn the_manual_lists_each_kind_of_config_and_some_row_chooses_it() {
 fn other_cards_get_only_what_they_can_run(#[values(Gpu::A100, Gpu::Rtx4090)] gpu: Gpu) {
     simulate_all(gpu, |_, explanation| {
         assert!(
-            explanation.choices().flat_map(Choice::configs).all(|name| !name.contains("wgmma")),
+            explanation
+                .choices()
+                .flat_map(Choice::configs)
+                .all(|name| !name.contains("wgmma") && !name.contains("halo")),
             "{explanation}"
         );
     });
@@ -114,12 +120,12 @@ const F32: Kind = Kind::Float;
 
 /// Layers of real networks, with TF32 as libtorch starts.
 #[rstest]
-#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::H100, &["gemm wgmma 256x128 splits=1"])]
+#[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::H100, &["gemm wgmma 128x256 splits=1"])]
 #[case(cases::matmul(&[8192, 8192], &[8192, 8192]), BF16, false, Gpu::A100, &["gemm gather mma splits=1"])]
 #[case(cases::matmul(&[8192, 8192], &[8192, 8192]), F32, false, Gpu::H100, &["gemm wgmma tf32x3 splits=1"])]
 #[case(cases::matmul(&[8192, 64], &[64, 8192]), F32, false, Gpu::H100, &["gemm gather ffma splits=1"])]
 #[case(cases::matmul(&[96, 197, 197], &[96, 197, 64]), BF16, false, Gpu::H100, &["gemm padded", "gemm wgmma"])]
-#[case(cases::matmul(&[8, 2048], &[2048, 2048]), BF16, false, Gpu::H100, &["gemm skinny"])]
+#[case(cases::matmul(&[8, 1024], &[1024, 1024]), BF16, false, Gpu::H100, &["gemm skinny"])]
 #[case(cases::matmul(&[10_000_000], &[10_000_000]), F32, false, Gpu::H100, &["gemm vector k-major vector=4"])]
 #[case(cases::matmul(&[4096], &[4096, 4096]), BF16, false, Gpu::H100, &["gemm vector n-major vector=8"])]
 #[case(cases::matmul(&[50_000, 9, 9], &[50_000, 9, 9]), BF16, false, Gpu::H100, &["gemm tiny"])]
@@ -130,13 +136,15 @@ const F32: Kind = Kind::Float;
 #[case(cases::conv2d_same(&[64, 128, 28, 28], 128, 3, 1, 1), BF16, true, Gpu::H100, &["conv implicit-gemm nhwc", "gemm wgmma"])]
 #[case(cases::conv2d_same(&[64, 128, 28, 28], 128, 3, 1, 1), BF16, false, Gpu::A100, &["conv implicit-gemm nchw", "copy", "elementwise", "gemm gather mma"])]
 #[case(cases::conv2d_same(&[64, 256, 56, 56], 64, 1, 1, 1), F32, false, Gpu::H100, &["conv implicit-gemm nchw", "gemm wgmma"])]
-#[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 4x7 vector=4"])]
+#[case(cases::depthwise_same(&[64, 96, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise rolling"])]
+#[case(cases::depthwise_same(&[64, 96, 112, 112], [3, 3], [2, 2]), BF16, true, Gpu::H100, &["depthwise stencil 4x4 vector=4"])]
+#[case(cases::conv2d_same(&[64, 64, 56, 56], 64, 3, 1, 1), BF16, true, Gpu::H100, &["conv halo filters=64"])]
 #[case(cases::depthwise_same(&[1, 100, 56, 56], [3, 3], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 2x4 vector=2"])]
 #[case(cases::depthwise_same(&[64, 96, 28, 28], [11, 1], [1, 1]), BF16, true, Gpu::H100, &["depthwise stencil 1x14"])]
 #[case(cases::conv(&[2, 64, 32, 32, 32], 64, cases::geometry(&[[3, 1, 1, 1]; 3], 64), ""), BF16, false, Gpu::H100, &["depthwise volume"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), BF16, false, Gpu::H100, &["depthwise toeplitz 32x32"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [31, 31], [1, 1]), F32, false, Gpu::H100, &["depthwise polyphase 1x32x32 planes=4"])]
-#[case(cases::depthwise_same(&[64, 96, 56, 56], [7, 7], [1, 1]), BF16, true, Gpu::H100, &["depthwise toeplitz-nhwc 16x56 planes=16"])]
+#[case(cases::depthwise_same(&[64, 96, 56, 56], [9, 9], [1, 1]), BF16, true, Gpu::H100, &["depthwise toeplitz-nhwc 16x56"])]
 #[case(cases::depthwise_same(&[1, 480, 7, 7], [5, 5], [1, 1]), F32, false, Gpu::H100, &["depthwise small"])]
 #[case(cases::depthwise_same(&[64, 100, 32, 32], [31, 31], [1, 1]), BF16, true, Gpu::H100, &["depthwise through-nchw", "copy", "depthwise toeplitz", "copy"])]
 #[case(cases::depthwise_same(&[64, 96, 32, 32], [9, 9], [1, 1]), F32, true, Gpu::H100, &["depthwise polyphase"])]

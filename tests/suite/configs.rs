@@ -10,7 +10,7 @@ use tch_ops::cuda::Tf32;
 use tch_ops::inspect::{Explanation, Inspector};
 
 use crate::cases::table::all_rows;
-use crate::cases::{Case, Exact, Results, random_gradient, rows};
+use crate::cases::{self, Case, Exact, Results, random_gradient, rows};
 use crate::generic::{arranged, channels_last, reversed};
 use crate::support::{CUDA, KINDS, as_f64, assert_within, leaf, own_gpu, share_gpu, tolerance};
 
@@ -153,6 +153,19 @@ fn each_config_is_exact_over_many_tiles(#[case] mnk: [i64; 3]) {
             |_, got, explanation| assert_within(&explanation.to_string(), &got, &expected, 0.0),
         );
     }
+}
+
+/// The same for convolutions: the teams and stages of `conv halo`, and the strips of `depthwise rolling`.
+#[rstest]
+#[case::halo(cases::conv2d_same(&[40, 72, 27, 43], 72, 3, 1, 1))]
+#[case::halo_few_filters(cases::conv2d_same(&[50, 24, 33, 40], 16, 3, 1, 1))]
+#[case::rolling(cases::depthwise_same(&[90, 200, 9, 30], [3, 3], [1, 1]))]
+#[case::rolling_phases(cases::depthwise(&[70, 42, 17, 30], 1, [3, 3], cases::window([1, 1], [3, 2], [3, 2]), true))]
+#[case::rolling_7(cases::depthwise(&[70, 74, 13, 30], 1, [7, 7], cases::window([1, 1], [1, 8], [1, 1]), true))]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn each_config_of_a_convolution_is_exact_over_many_tiles(#[case] case: Case) {
+    let _gpu = share_gpu();
+    check_whole(&case, Kind::Half);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 // Small depthwise kernels on NHWC, fully unrolled. A thread keeps to a vector of N channels. With a small
 // tile it makes a pass for each slice of a 3D kernel and each chunk of a long row, and has any ending.
 //
-// Tile:   A thread takes register tiles of 4 x 7, 4 x 4, 4 x 8, 2 x 4 or 1 x 14 pixels of one phase. The
+// Tile:   A thread takes register tiles of 4 x 4, 4 x 8, 2 x 4 or 1 x 14 pixels of one phase. The
 //         lanes have neighbouring channels.
 // Loads:  Each thread, straight from global memory. The threads along y have neighbouring tiles, so L1 serves
 //         the overlap of their windows.
@@ -9,6 +9,7 @@
 // Shared: The weights, or wgrad's accumulators on their way out.
 // Bound:  Memory for 3x3, and FFMA from 5x5 on.
 #include "kernels/depthwise/stencil.cuh"
+#include "kernels/depthwise/tap_sums.cuh"
 
 namespace tch_ops::depthwise {
 namespace {
@@ -213,28 +214,11 @@ __global__ __launch_bounds__(kThreads,
     });
   }
 
-  // Some taps at a time, to stay within little shared memory.
-  constexpr int kRound = 10;
-  __shared__ float all[kRound][kThreads * N + 1];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * N;
   const int planar = p.y.kernel * p.x.kernel, first_tap = kz * planar + chunk * kLineTaps;
-#pragma unroll
-  for (int start = 0; start <= S::kTaps; start += kRound) {
-    if (start > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kRound * N; ++i) {
-      if (start + i / N <= S::kTaps) all[i / N][thread * N + i % N] = accumulators[start + i / N][i % N];
-    }
-    __syncthreads();
-    for (int i = thread; i < kRound * min(width, p.channels - first); i += blockDim.x * blockDim.y) {
-      const int tap = start + i % kRound;
-      if (tap == S::kTaps ? first_tap > 0 : tap >= min(S::kTaps, planar - chunk * kLineTaps)) continue;
-      float sum = 0;
-      for (int y = 0; y < blockDim.y; ++y) sum += all[i % kRound][y * width + i / kRound];
-      p.partials_of<float>(block.rest, first + i / kRound)[tap == S::kTaps ? p.taps() : first_tap + tap] =
-          sum;
-    }
-  }
+  store_tap_sums<kThreads>(p, accumulators, first, block.rest, [&](int tap) {
+    if (tap == S::kTaps) return first_tap > 0 ? -1 : p.taps();
+    return tap < planar - chunk * kLineTaps ? first_tap + tap : -1;
+  });
 }
 
 template <class T, class S, int N>
@@ -252,17 +236,18 @@ Error launch_stencil(const StencilNhwcParams& p, const Target& target) {
 
 template <class T, int KH, int KW, int SH, int SW, bool Up>
 Error launch_shape(const StencilNhwcParams& p, const Target& target) {
-  using Large = Stencil<KH, KW, SH, SW, 4, Up ? 8 : SH == 1 ? 7 : 4, Up>;
+  using Large = Stencil<KH, KW, SH, SW, 4, Up ? 8 : 4, Up>;
   using Small = Stencil<KH, KW, SH, SW, 2, 4, Up>;
-  if constexpr (sizeof(T) == 2 && (KH * KW == 9 || KH * KW == 25)) {
-    if (Small::matches(p.tiling) && p.tiling.vector == 2) return launch_stencil<T, Small, 2>(p, target);
+  constexpr bool kHasSmall = sizeof(T) == 2 && (KH * KW == 9 || KH * KW == 25);
+  constexpr int kWidest = sizeof(T) == 2 && KH * KW == 9 ? 4 : 4 / sizeof(T);
+  if constexpr (kHasSmall) {
+    if (Small::matches(p.tiling))
+      return p.tiling.vector == 2 ? launch_stencil<T, Small, 2>(p, target)
+                                  : launch_stencil<T, Small, kWidest>(p, target);
   }
-  if constexpr (sizeof(T) == 2 && KH * KW == 9) {
-    return Small::matches(p.tiling) ? launch_stencil<T, Small, 4>(p, target)
-                                    : launch_stencil<T, Large, 4>(p, target);
-  } else {
-    return launch_stencil<T, Large, 4 / sizeof(T)>(p, target);
-  }
+  // At stride 1, rolling.cu has the large layers.
+  if constexpr (SH > 1) return launch_stencil<T, Large, kWidest>(p, target);
+  return no_instantiation();
 }
 
 template <class T>

@@ -50,7 +50,9 @@ __global__ __launch_bounds__(kWarps * 32, 5) void toeplitz_kernel(const __grid_c
     const int x = task.next(t.tiles_across) * Side, y = task.next(t.tiles_down) * Side;
     const int top = y - p.padding(p.y), origin = x - p.padding(p.x), left = max(origin, 0) & ~15;
     __syncwarp();
-    if (index < share.first + kWarps || t.tiles_across * t.tiles_down > 1)
+    const bool is_inside =
+        top >= 0 && top + t.window.rows <= source.height && left + t.window.columns <= source.width;
+    if (!is_inside && (index < share.first + kWarps || t.tiles_across * t.tiles_down > 1))
       clear_stage(t.window, tile, 1, lane, 32);
     __syncwarp();
     copy_stage(t.window, tile, source, task.rest, 1, channel, top, left, lane, 32);
@@ -86,23 +88,42 @@ __global__ __launch_bounds__(kWarps * 32, 5) void toeplitz_kernel(const __grid_c
     const auto affine = affine_of<T>(p.norm, channel);
     auto result = [&, shift = affine(bias)](float sum) { return sum * affine.scale + shift; };
     T* corner = settled(results.at<T>(task.rest, channel, y, x));
-    with_ending<T>(p.ending, [&](auto put) {
+    auto row_of = [&](int i) { return i / (2 * kAcross) * 16 + i % 2 * 8 + lane / 4; };
+    auto pair_at = [&](int i) {
+      const float* pair = accumulators[i / (2 * kAcross)][i / 2 % kAcross] + i % 2 * 2;
+      is_spoilt |= isnan(pair[0] + pair[1]);
+      return Vector<float, 2>{result(pair[0]), result(pair[1])};
+    };
+    if (t.result_vector >= 4 && p.ending.is_empty()) {
+      // Neighbouring lanes trade pairs, so that a store writes whole sectors.
 #pragma unroll
       for (int i = 0; i < kDown * kAcross * 2; ++i) {
-        const int row = i / (2 * kAcross) * 16 + i % 2 * 8 + lane / 4,
-                  column = i / 2 % kAcross * 8 + lane % 4 * 2;
-        const float* pair = accumulators[i / (2 * kAcross)][i / 2 % kAcross] + i % 2 * 2;
-        is_spoilt |= isnan(pair[0] + pair[1]);
-        const bool is_present = results.has(y + row, x + column);
-        T* place = corner + row * results.row + column;
-        if (t.result_vector > 1) {
-          put(is_present, place, Vector<float, 2>{result(pair[0]), result(pair[1])});
-        } else {
-          put(is_present, place, Vector<float, 1>{result(pair[0])});
-          put(is_present && x + column + 1 < results.width, place + 1, Vector<float, 1>{result(pair[1])});
-        }
+        if (i % 4 >= 2) continue;
+        const auto low = narrow<T>(pair_at(i)), high = narrow<T>(pair_at(i + 2));
+        const uint32_t near = pair_of(low[0], low[1]), far = pair_of(high[0], high[1]),
+                       got = __shfl_xor_sync(kAllLanes, lane % 2 ? near : far, 1);
+        const int column = (i / 2 % kAcross + lane % 2) * 8 + lane % 4 / 2 * 4;
+        store_if(results.has(y + row_of(i), x + column),
+                 reinterpret_cast<uint32_t*>(corner + row_of(i) * results.row + column),
+                 Vector<uint32_t, 2>{lane % 2 ? got : near, lane % 2 ? far : got});
       }
-    });
+    } else {
+      with_ending<T>(p.ending, [&](auto put) {
+#pragma unroll
+        for (int i = 0; i < kDown * kAcross * 2; ++i) {
+          const int column = i / 2 % kAcross * 8 + lane % 4 * 2;
+          const auto pair = pair_at(i);
+          const bool is_present = results.has(y + row_of(i), x + column);
+          T* place = corner + row_of(i) * results.row + column;
+          if (t.result_vector > 1) {
+            put(is_present, place, pair);
+          } else {
+            put(is_present, place, Vector<float, 1>{pair[0]});
+            put(is_present && x + column + 1 < results.width, place + 1, Vector<float, 1>{pair[1]});
+          }
+        }
+      });
+    }
     // The zeros outside the band start a pixel that is not finite into NaN for its whole row. Do such a tile
     // again.
     if (!__any_sync(kAllLanes, is_spoilt)) continue;
@@ -134,11 +155,13 @@ __global__ __launch_bounds__(kWgradWarps * 32,
   const PairedStart paired(p);
   Digits block{blockIdx.x};
   const int channel = block.next(p.channels), lane = threadIdx.x % 32,
-            warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+            own_warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  // With few rows of taps, the spare warps share the columns.
+  const int row_warps = kWgradWarps / t.sharers, warp = own_warp % row_warps, sharer = own_warp / row_warps;
   const int first_kx = block.next(t.chunks_across) * t.chunk_width,
             first_ky = block.next(t.chunks_down) * kChunkRows;
   const int kw = min(t.chunk_width, p.x.kernel - first_kx), kh = min(kChunkRows, p.y.kernel - first_ky);
-  const bool sums_bias = warp == kWgradWarps - 1 && first_kx + first_ky == 0;
+  const bool sums_bias = warp == row_warps - 1 && first_kx + first_ky == 0;
   T *grads = reinterpret_cast<T*>(dynamic_shared), *tile = grads + t.planes * t.grads.plane_pitch;
 
   float accumulators[kOwn][2 * kPairs][4] = {}, bias[4] = {};
@@ -146,7 +169,7 @@ __global__ __launch_bounds__(kWgradWarps * 32,
 #pragma unroll 1
   for (uint32_t index = share.first; index < share.end; ++index) {
     Digits task{index};
-    const int x = task.next(t.tiles_across) * t.side, y = task.next(t.tiles_down) * t.side;
+    const int x = task.next(t.tiles_across) * t.grads.columns, y = task.next(t.tiles_down) * t.side;
     const int64_t sample = int64_t(task.rest) * t.planes;
     const int planes = min(p.batch - sample, int64_t(t.planes));
     const int top = y + first_ky - p.y.padding, left = x + first_kx - p.x.padding - t.slack;
@@ -162,7 +185,8 @@ __global__ __launch_bounds__(kWgradWarps * 32,
 #pragma unroll 1
     for (int row = 0; row < min(t.side, p.target.height - y); row += 16) {
 #pragma unroll 1
-      for (int column = 0; column < min(t.side, p.target.width - x); column += 16) {
+      for (int column = sharer * 16; column < min(t.grads.columns, p.target.width - x);
+           column += t.sharers * 16) {
         uint32_t a =
             shared_address(grads + (row + lane / 16 * 8 + lane % 8) * t.grads.pitch + column + (lane & 8));
         uint32_t b =
@@ -214,26 +238,34 @@ __global__ __launch_bounds__(kWgradWarps * 32,
   }
 
   float* partials = p.partials_of<float>(block.rest, channel);
-  float* product = reinterpret_cast<float*>(dynamic_shared) + warp * 16 * kChunkWindow;
+  constexpr int kProduct = 16 * kChunkWindow;
+  float* product = reinterpret_cast<float*>(dynamic_shared) + own_warp * kProduct;
+  // Calls `use(product)` with that of each sharer, in the first of them.
+  auto for_sharers = [&](auto use) {
+    __syncthreads();
+    for (int other = 0; other < t.sharers && sharer == 0; ++other)
+      use(product + other * row_warps * kProduct);
+    __syncthreads();
+  };
 #pragma unroll
   for (int own = 0; own < kOwn; ++own) {
     const int ky = warp + own * kWgradWarps;
-    if (ky >= kh) break;
+    if (own * kWgradWarps >= kh) break;
 #pragma unroll
     for (int i = 0; i < 2 * kPairs * 4; ++i)
       product[(lane / 4 + i % 4 / 2 * 8) * kChunkWindow + i / 4 * 8 + lane % 4 * 2 + i % 2] =
           accumulators[own][i / 4][i % 4];
-    __syncwarp();
-    if (lane < kw) {
-      float sum = 0;
-      for (int i = 0; i < 16; ++i) sum += product[i * (kChunkWindow + 1) + t.slack + lane];
-      partials[(first_ky + ky) * p.x.kernel + first_kx + lane] = sum;
-    }
-    __syncwarp();
+    float sum = 0;
+    for_sharers([&](const float* terms) {
+      for (int i = 0; i < 16 && lane < kw; ++i) sum += terms[i * (kChunkWindow + 1) + t.slack + lane];
+    });
+    if (sharer == 0 && ky < kh && lane < kw) partials[(first_ky + ky) * p.x.kernel + first_kx + lane] = sum;
   }
-  if (!sums_bias) return;
-  const float total = warp_sum(lane % 4 == 0 ? bias[0] + bias[2] : 0.f);
-  if (lane == 0) partials[p.taps()] = total;
+  product[lane] = lane % 4 == 0 ? bias[0] + bias[2] : 0.f;
+  float total = 0;
+  for_sharers([&](const float* terms) { total += terms[lane]; });
+  total = warp_sum(total);
+  if (sums_bias && sharer == 0 && lane == 0) partials[p.taps()] = total;
 }
 
 template <class T>

@@ -33,6 +33,12 @@ struct SplitK {
     const int n = digits.next(ceil_div(out.n.count, kWidth)) * kWidth, m = digits.next(out.m.count);
     const Place row = place_of(out.m, m);
     const int64_t offset = out.batch_offset(out.batch, digits.rest) + row.offset;
+    if (p.stores_vectors && out.epilogue.is_empty()) {
+      const Place column = place_of(out.n, n);
+      if (row.x + column.x >= out.width) return;
+      return tch_ops::store(bytes_after(static_cast<T*>(out.data), offset + column.offset),
+                            narrow<T>(totals));
+    }
     // A loop, since fetching the code takes longer than running it.
 #pragma unroll 1
     for (int i = 0; i < kWidth && n + i < out.n.count; ++i) {

@@ -29,8 +29,9 @@ struct Consumer {
     if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
   }
 
-  template <bool MnMajorA, bool MnMajorB>
-  __device__ __forceinline__ void main_loop(int k_tiles, Mbarrier* ready) {
+  // `meanwhile` runs once, beside the products of the second K tile.
+  template <bool MnMajorA, bool MnMajorB, class Meanwhile>
+  __device__ __forceinline__ void main_loop(int k_tiles, Mbarrier* ready, Meanwhile&& meanwhile) {
     int last = 0;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, last = pipeline.stage, pipeline.advance()) {
@@ -52,6 +53,7 @@ struct Consumer {
       // One K tile stays in flight, so the stage that is now free is the one before it.
       wgmma_wait<1>();
       if (k_tile > 0) release(last);
+      if (k_tile == min(k_tiles - 1, 1)) meanwhile();
     }
     wgmma_wait<0>();
     release(last);
@@ -59,15 +61,17 @@ struct Consumer {
     for (auto& box : accumulators) pin(box);
   }
 
-  __device__ __forceinline__ void main_loop(int k_tiles) {
+  template <class Meanwhile>
+  __device__ __forceinline__ void main_loop(int k_tiles, Meanwhile&& meanwhile) {
     if constexpr (sizeof(T) == 4) {
-      main_loop<false, false>(k_tiles, p.a.is_mn_major || p.b.is_mn_major ? shared.reworked : shared.full);
+      main_loop<false, false>(k_tiles, p.a.is_mn_major || p.b.is_mn_major ? shared.reworked : shared.full,
+                              meanwhile);
     } else if (p.a.is_mn_major) {
-      p.b.is_mn_major ? main_loop<true, true>(k_tiles, shared.full)
-                      : main_loop<true, false>(k_tiles, shared.full);
+      p.b.is_mn_major ? main_loop<true, true>(k_tiles, shared.full, meanwhile)
+                      : main_loop<true, false>(k_tiles, shared.full, meanwhile);
     } else {
-      p.b.is_mn_major ? main_loop<false, true>(k_tiles, shared.full)
-                      : main_loop<false, false>(k_tiles, shared.full);
+      p.b.is_mn_major ? main_loop<false, true>(k_tiles, shared.full, meanwhile)
+                      : main_loop<false, false>(k_tiles, shared.full, meanwhile);
     }
   }
 };
@@ -82,10 +86,18 @@ __global__ __launch_bounds__(kWgmmaThreads, 1) void wgmma_kernel(const __grid_co
     raise_register_limit<kConsumerRegisters<T>>();
     Consumer<T, TileM, TileN> consumer{p, shared, warp};
     WarpEpilogue<T, Shared<TileM, TileN>> epilogue{p, maps, shared, warp};
-    for_own_tiles(p, [&](const Tile& tile) {
-      consumer.main_loop(tile.k_tiles);
-      epilogue.store(tile, consumer.accumulators);
-    });
+    if (epilogue.kDeferred > 0 && epilogue.is_bare()) {
+      for_own_tiles(p, [&](const Tile& tile) {
+        consumer.main_loop(tile.k_tiles, [&] { epilogue.store_deferred(); });
+        epilogue.template store_plain<T, true>(tile, consumer.accumulators);
+      });
+      epilogue.store_deferred();
+    } else {
+      for_own_tiles(p, [&](const Tile& tile) {
+        consumer.main_loop(tile.k_tiles, [] {});
+        epilogue.store(tile, consumer.accumulators);
+      });
+    }
     epilogue.finish();
   } else {
     lower_register_limit<kHelperRegisters<T>>();

@@ -18,6 +18,25 @@ struct WarpEpilogue {
   Shared& shared;
   int warp, buffer = 0, summed_rows = 0;
   ColumnSums<T> sums[kAcross];
+  // Bare units of halves beyond the two buffers wait in registers, so that the next tile's products need not
+  // wait for TMA to read the first.
+  static constexpr int kDeferred = sizeof(T) == 2 ? std::max(kBoxes * kAcross - 2, 0) : 0;
+  Lines deferred[2];
+  int4 deferred_at[2];
+  uint32_t waiting = 0;  // a bit for each
+
+  __device__ bool is_bare() const {
+    return (sizeof(T) == 4 || !p.is_wide) && !p.is_ragged && !p.sums && p.epilogue.is_empty();
+  }
+
+  __device__ __forceinline__ void store_deferred() {
+#pragma unroll
+    for (int i = 0; i < kDeferred; ++i) {
+      if (waiting >> i & 1)
+        store_lines<T>(next_buffer(), deferred[i], maps.out, p.out.tensor.is_im2col, deferred_at[i]);
+    }
+    waiting = 0;
+  }
 
   __device__ int row_of(const Tile& tile, int box) const {
     return tile.m + (warp / 4 * kBoxes + box) * kBoxRows + warp % 4 * kWarpRows;
@@ -43,9 +62,14 @@ struct WarpEpilogue {
           add_bias<T, kLine<Out> / 2>(p.epilogue, values.values, row, at.x, p.a.rows, p.b.rows);
           if (p.epilogue.ending.activation == Activation::Relu) activate(Activation::Relu, values);
         }
+        if (const int slot = box * kAcross + column / kUnit - 2; Bare && sizeof(Out) == 2 && slot >= 0) {
+          deferred[slot] = lines_of<Out>(values.values), deferred_at[slot] = at, waiting |= 1 << slot;
+          continue;
+        }
         char* lines = next_buffer();
         store_lines<Out>(lines, values.values, maps.out, p.out.tensor.is_im2col, at);
-        if (!Bare && p.sums) sums[column / kUnit].add(column % kUnit / 32, lines, rows, summed_rows == 0);
+        if (!Bare && p.sums)
+          sums[column / kUnit].add(column % kUnit / 32, lines, (1 << rows) - 1, summed_rows == 0);
       }
       if (!Bare) summed_rows += max(rows, 0);
     }
@@ -111,9 +135,10 @@ struct WarpEpilogue {
     }
   }
 
+  // With deferred units, the kernel has a loop of its own for bare tiles.
   __device__ __forceinline__ void store(const Tile& tile, const Accumulators& accumulators) {
     if (sizeof(T) == 2 && p.is_wide) return store_plain<float, true>(tile, accumulators);
-    if (!p.is_ragged && !p.sums && p.epilogue.is_empty()) return store_plain<T, true>(tile, accumulators);
+    if (kDeferred == 0 && is_bare()) return store_plain<T, true>(tile, accumulators);
     p.is_ragged || !p.epilogue.is_plain() ? store_general(tile, accumulators)
                                           : store_plain<T, false>(tile, accumulators);
   }
@@ -132,12 +157,9 @@ struct WarpEpilogue {
       warps_sync<kConsumers>(0);
       uint32_t split = blockIdx.x;
       const int column = p.schedule.per_band.divmod(split) * Shared::kTileN + threadIdx.x;
-      if (threadIdx.x < Shared::kTileN && column < p.b.rows) {
-        double2 total{};
-        for (int other = 0; other < kConsumers; ++other)
-          total.x += totals_of(other)[threadIdx.x].x, total.y += totals_of(other)[threadIdx.x].y;
-        static_cast<double2*>(p.sums)[int64_t(split) * p.b.rows + column] = total;
-      }
+      if (threadIdx.x < Shared::kTileN && column < p.b.rows)
+        static_cast<double2*>(p.sums)[int64_t(split) * p.b.rows + column] =
+            total_over_warps(kConsumers, totals_of);
     }
   }
 };

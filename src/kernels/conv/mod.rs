@@ -3,6 +3,7 @@
 mod columns;
 mod direct;
 mod geometry;
+mod halo;
 mod implicit;
 
 use std::cell::Cell;
@@ -11,6 +12,7 @@ use std::ops::Deref;
 
 use direct::{DirectConfig, DirectPass, DirectWgrad};
 pub use geometry::{Geometry, Pass};
+use halo::HaloConfig;
 use tch::Tensor;
 
 use super::choice::{Configs, Problem, best, choose};
@@ -52,6 +54,7 @@ impl fmt::Display for ConvProblem {
 
 pub enum ConvConfig {
     Direct(DirectConfig),
+    Halo(HaloConfig),
     /// On images in this layout, which are copied if it is not the problem's.
     ImplicitGemm(Layout),
     Columns,
@@ -61,6 +64,7 @@ impl fmt::Display for ConvConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Direct(config) => write!(f, "conv direct {config}"),
+            Self::Halo(config) => write!(f, "conv halo {config}"),
             Self::ImplicitGemm(layout) => write!(f, "conv implicit-gemm {layout}"),
             Self::Columns => f.write_str("conv columns"),
         }
@@ -108,6 +112,18 @@ impl Problem for ConvProblem {
         if !is_narrow {
             self.offer_direct(list, "it is made for narrower groups");
         }
+        if let Some(config) = list.can_run("conv halo", halo::needs(self)).then(|| HaloConfig::of(self)) {
+            list.can_run("conv halo", [(config.is_some(), "filters and tiles that fit shared memory")]);
+            let reasons = [
+                "with so few filters, loading each pixel once matters most",
+                "it is made for few channels on large maps",
+            ];
+            list.challenge(
+                config.map(ConvConfig::Halo),
+                |_| config.is_some_and(|config| config.is_best(self)),
+                reasons,
+            );
+        }
     }
 }
 
@@ -135,7 +151,7 @@ impl ConvProblem {
         match config {
             ConvConfig::ImplicitGemm(layout) => self.geometry.layout = *layout,
             ConvConfig::Columns => self.geometry.layout = Layout::Contiguous,
-            ConvConfig::Direct(_) => {}
+            ConvConfig::Direct(_) | ConvConfig::Halo(_) => {}
         }
         self
     }
@@ -211,6 +227,9 @@ impl<'a> Conv<'a> {
             ConvConfig::ImplicitGemm(_) => {
                 implicit::forward(self, &problem, [&x, weight, y], fusion, self.wants_sums.then_some(&sums))
             }
+            ConvConfig::Halo(config) => config
+                .convolve(&problem, [&x, weight, y], fusion, self.wants_sums, &self.target)
+                .map(|partials| sums.set(partials)),
             ConvConfig::Columns => columns::forward(self, [&x, weight, y], fusion),
         })?;
         Ok(sums.into_inner())
@@ -236,6 +255,9 @@ impl<'a> Conv<'a> {
                     DirectPass::new(&problem, *config).launch(tensors, fusion, &self.target)
                 }
                 ConvConfig::ImplicitGemm(_) => implicit::dgrad(self, &problem, tensors, fusion.bias),
+                ConvConfig::Halo(config) => {
+                    config.convolve(&problem, tensors, fusion, false, &self.target).map(drop)
+                }
                 ConvConfig::Columns => columns::dgrad(self, tensors),
             }
         })?;
@@ -250,6 +272,7 @@ impl<'a> Conv<'a> {
         match &*config {
             ConvConfig::Direct(config) => DirectWgrad::new(&problem, *config).launch(tensors, &self.target),
             ConvConfig::ImplicitGemm(_) => implicit::wgrad(self, &problem, tensors),
+            ConvConfig::Halo(config) => config.wgrad(&problem, tensors, &self.target),
             ConvConfig::Columns => columns::wgrad(self, tensors),
         }
     }

@@ -3,15 +3,17 @@
 use std::fmt;
 
 use super::problem::DepthwiseProblem;
-use super::{gather, general, polyphase, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide};
+use super::{gather, general, polyphase, rolling, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::bytes_of;
 use crate::sys::abi::depthwise::{
     GatherTiling, Grid, PolyphaseTiling, Reach, SlidingTiling, SmallTiling, StencilNchwTiling,
     StencilNhwcTiling, ToeplitzNhwcTiling, ToeplitzTiling, VolumeTiling,
 };
+use crate::sys::abi::depthwise_rolling::RollingTiling;
 
 pub enum Kernel {
+    Rolling(RollingTiling),
     StencilNchw(StencilNchwTiling),
     StencilNhwc(Box<StencilNhwcTiling>),
     Volume(VolumeTiling),
@@ -42,6 +44,7 @@ impl fmt::Display for DepthwiseConfig {
             Kernel::StencilNhwc(t) => {
                 write!(f, "depthwise stencil {}x{} vector={}", t.y.results, t.x.results, t.vector)
             }
+            Kernel::Rolling(_) => f.write_str("depthwise rolling"),
             Kernel::Volume(t) => write!(f, "depthwise volume run={}", t.run),
             Kernel::Toeplitz(t) => write!(f, "depthwise toeplitz {0}x{0}", t.side),
             Kernel::ToeplitzNhwc(t) => {
@@ -97,6 +100,7 @@ impl Problem for DepthwiseProblem {
         }
         small::offer(self, list);
         if is_tiled && self.is_nhwc() {
+            rolling::offer(self, list);
             toeplitz_nhwc::offer(self, list);
         }
         list.offer([general::config(self)], "it takes any type and size");

@@ -7,6 +7,7 @@ mod general;
 mod polyphase;
 mod problem;
 mod reach;
+mod rolling;
 mod small;
 mod stencil;
 mod stencil_nhwc;
@@ -14,12 +15,14 @@ mod toeplitz_nhwc;
 mod volume;
 mod wide;
 
+use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 
 use config::{Costed, DepthwiseConfig, Kernel};
 pub use problem::Shape;
 use problem::{DepthwiseProblem, SOURCE, TARGET};
+use rolling::{Backward, BothGradients};
 use tch::{Kind, Tensor};
 
 use super::Fusion;
@@ -34,6 +37,7 @@ use crate::sys::abi::depthwise::{
     SmallParams, StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzNhwcParams, ToeplitzParams,
     VolumeParams,
 };
+use crate::sys::abi::depthwise_rolling::RollingParams;
 use crate::sys::abi::epilogue::Epilogue;
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
@@ -48,6 +52,8 @@ struct Launch {
     config: Rc<DepthwiseConfig>,
     conv: Conv,
     values_per_split: i64,
+    /// Unless null: x, with which dgrad is also wgrad.
+    input: *mut c_void,
 }
 
 impl Launch {
@@ -58,6 +64,7 @@ impl Launch {
         images: [&Tensor; 2],
         [weight, bias]: [Option<&Tensor>; 2],
         fusion: Fusion,
+        config_of: impl FnOnce(&DepthwiseProblem) -> Result<Rc<DepthwiseConfig>>,
     ) -> Result<Self> {
         let addresses = images.map(Tensor::data_ptr);
         let mut problem = DepthwiseProblem::new(
@@ -68,7 +75,7 @@ impl Launch {
         );
         problem.is_ended = fusion.is_ended();
         let Epilogue { norm, ending, .. } = fusion.epilogue(images[TARGET]);
-        let config = choose(&problem)?;
+        let config = config_of(&problem)?;
         let [source, target] = [SOURCE, TARGET].map(|image| {
             let ([sample, channel, slice, row, column], [depth, height, width]) =
                 (problem.strides(image), small(problem.volume(image)));
@@ -98,7 +105,7 @@ impl Launch {
             pass: [abi::Pass::Forward, abi::Pass::Dgrad, abi::Pass::Wgrad][pass as usize],
             is_paired: 0,
         };
-        Ok(Self { config, conv, values_per_split: problem.values_per_split() })
+        Ok(Self { config, conv, values_per_split: problem.values_per_split(), input: ptr::null_mut() })
     }
 
     fn needs_nchw(&self) -> bool {
@@ -115,6 +122,9 @@ impl Launch {
                 Kernel::StencilNchw(tiling) => StencilNchwParams { conv, tiling, grid }.launch(target),
                 Kernel::StencilNhwc(ref tiling) => {
                     StencilNhwcParams { conv, tiling: **tiling, grid }.launch(target)
+                }
+                Kernel::Rolling(tiling) => {
+                    RollingParams { conv, tiling, grid, input: self.input }.launch(target)
                 }
                 Kernel::Volume(tiling) => VolumeParams { conv, tiling, grid }.launch(target),
                 Kernel::Toeplitz(tiling) => ToeplitzParams { conv, tiling, grid }.launch(target),
@@ -151,12 +161,22 @@ pub fn forward(
     let (layout, pass) = (shape.geometry.layout, if is_transposed { Pass::Dgrad } else { Pass::Forward });
     let (x, weight) = (arranged(layout, x)?, weight.f_contiguous()?);
     fusion.fill(layout, y, |y, fusion| {
-        let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion)?;
+        let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion, choose)?;
         if launch.needs_nchw() {
             return forward(&shape.in_nchw(), is_transposed, [&x, &weight], fusion, y);
         }
         // SAFETY: all are dense, with the shape's sizes.
         unsafe { launch.run(launch.conv, &Target::of(&x)?) }
+    })
+}
+
+/// The config of a dgrad that is also wgrad, if there is one and it is the better way.
+fn one_launch_for_both(shape: &Shape, images: [&Tensor; 3]) -> Result<Option<Rc<DepthwiseConfig>>> {
+    let alignments = [Alignment::of(images.map(Tensor::data_ptr)); 2];
+    let both = BothGradients::of(DepthwiseProblem::new(shape, images[0].f_kind()?, Pass::Wgrad, alignments));
+    Ok(match both.as_ref().map(choose).transpose()?.as_deref() {
+        Some(Backward::Together(config)) => Some(config.clone()),
+        _ => None,
     })
 }
 
@@ -172,13 +192,17 @@ pub fn backward(
     let (grad, weight, target) = (arranged(layout, grad)?, weight.f_contiguous()?, Target::of(grad)?);
     let dense_x = by_weight.or(by_bias).map(|_| arranged(layout, x)).transpose()?;
     let pass = if is_transposed { Pass::Forward } else { Pass::Dgrad };
-    let dgrad = by_x
-        .map(|by_x| Launch::new(shape, pass, [&grad, by_x], [Some(&weight), None], Fusion::default()))
-        .transpose()?;
+    let together = match (by_x, &dense_x) {
+        (Some(by_x), Some(x)) if !is_transposed => one_launch_for_both(shape, [&grad, x, by_x])?,
+        _ => None,
+    };
+    let launch = |pass, images, parameters| {
+        let config_of = |problem: &DepthwiseProblem| together.clone().map_or_else(|| choose(problem), Ok);
+        Launch::new(shape, pass, images, parameters, Fusion::default(), config_of)
+    };
+    let dgrad = by_x.map(|by_x| launch(pass, [&grad, by_x], [Some(&weight), None])).transpose()?;
     let images = dense_x.as_ref().map(|x| if is_transposed { [&grad, x] } else { [x, &grad] });
-    let wgrad = images
-        .map(|images| Launch::new(shape, Pass::Wgrad, images, [by_weight, by_bias], Fusion::default()))
-        .transpose()?;
+    let wgrad = images.map(|images| launch(Pass::Wgrad, images, [by_weight, by_bias])).transpose()?;
     if dgrad.iter().chain(&wgrad).any(Launch::needs_nchw) {
         let in_nchw = |by_x: Option<&Tensor>| {
             backward(&shape.in_nchw(), is_transposed, [&grad, x, &weight], [by_x, by_weight, by_bias])
@@ -193,15 +217,19 @@ pub fn backward(
         .as_ref()
         .filter(|wgrad| !matches!(wgrad.config.kernel, Kernel::Small(_)))
         .map(|wgrad| scratch(&grad, &[wgrad.config.splits, wgrad.values_per_split], wide));
-    let (partials, is_paired) = (partials.transpose()?, (dgrad.is_some() && wgrad.is_some()).into());
+    let (partials, is_paired) =
+        (partials.transpose()?, (dgrad.is_some() && wgrad.is_some() && together.is_none()).into());
     // SAFETY: all are dense, with the shape's sizes, and the partial sums have room for every split.
     unsafe {
-        if let Some(dgrad) = dgrad {
-            dgrad.run(Conv { is_paired, ..dgrad.conv }, &target)?;
+        if let Some(mut dgrad) = dgrad {
+            dgrad.input = address(dense_x.as_ref().filter(|_| together.is_some()));
+            dgrad.run(Conv { is_paired, partials: address(partials.as_ref()), ..dgrad.conv }, &target)?;
         }
         let Some(wgrad) = wgrad else { return Ok(()) };
         let conv = Conv { is_paired, partials: address(partials.as_ref()), ..wgrad.conv };
-        wgrad.run(conv, &target)?;
+        if together.is_none() {
+            wgrad.run(conv, &target)?;
+        }
         if partials.is_none() {
             return Ok(());
         }

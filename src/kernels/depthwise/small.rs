@@ -39,7 +39,13 @@ fn beats(problem: &DepthwiseProblem, rival: &Kernel) -> bool {
     };
     let is_stencil = matches!(rival, Kernel::StencilNchw(_) | Kernel::StencilNhwc(_) | Kernel::Volume(_));
     let [most, longest] = limits[usize::from(!is_stencil)];
-    work <= most && serial <= longest
+    // The others' tiles suffer from a stride, and gain from a single tap.
+    match problem.pass {
+        _ if is_stencil || problem.pass == Pass::Wgrad => work <= most && serial <= longest,
+        _ if problem.taps() == 1 => work <= most / 2,
+        Pass::Forward if problem.axes[1].stride > 1 => work <= most + 700_000 && serial <= 32,
+        _ => work <= most && serial <= longest,
+    }
 }
 
 pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {

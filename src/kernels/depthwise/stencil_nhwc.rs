@@ -18,13 +18,7 @@ fn is_line(problem: &DepthwiseProblem) -> bool {
 
 /// The register tiles, each with a thread's channels, best first.
 fn tiles(problem: &DepthwiseProblem) -> Vec<([i64; 2], i64)> {
-    // Seven columns divide the usual maps.
-    let columns = match is_up(problem) {
-        true => 8,
-        false if problem.axes[0].stride > 1 => 4,
-        false => 7,
-    };
-    let (large, small, outputs) = ([4, columns], [2, 4], problem.outputs());
+    let (large, small, outputs) = ([4, if is_up(problem) { 8 } else { 4 }], [2, 4], problem.outputs());
     // A thread that has only a tile or two would mostly wait for the long code of a large one.
     let has_many = |least: i64| outputs >= least && filling(problem, large) > 0.8 * filling(problem, small);
     let mut tiles = match (bytes_of(problem.kind), problem.planar_taps()) {
@@ -37,7 +31,7 @@ fn tiles(problem: &DepthwiseProblem) -> Vec<([i64; 2], i64)> {
         (bytes, _) => vec![(large, 4 / bytes)],
     };
     let is_general = problem.is_ended || !problem.is_planar() && problem.pass != Pass::Wgrad;
-    tiles.retain(|&(tile, _)| !is_general || tile != large);
+    tiles.retain(|&(tile, _)| tile != large || !is_general && problem.axes[0].stride > 1);
     tiles
 }
 

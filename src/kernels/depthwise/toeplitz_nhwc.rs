@@ -19,8 +19,8 @@ fn time_of(rival: &Kernel, problem: &DepthwiseProblem) -> f64 {
     let [constant, products, memory, taps] = match (rival, problem.pass == Pass::Wgrad) {
         (Kernel::Small(_), false) => [4.4, 6.4, 4.8, 0.026],
         (Kernel::Small(_), true) => [6.3, 28.0, 5.8, 0.0],
-        (Kernel::StencilNhwc(_), false) => [4.5, 0.41, 0.61, 0.2],
-        (Kernel::StencilNhwc(_), true) => [6.3, 0.62, 0.63, 0.22],
+        (Kernel::StencilNhwc(_) | Kernel::Rolling(_), false) => [4.5, 0.41, 0.61, 0.2],
+        (Kernel::StencilNhwc(_) | Kernel::Rolling(_), true) => [6.3, 0.62, 0.63, 0.22],
         (Kernel::ThroughNchw, false) => [13.3, 0.1, 3.4, 0.0],
         (Kernel::ThroughNchw, true) => [15.9, 0.13, 5.2, 0.0],
         (_, false) => [10.3, 0.76, 0.8, 0.03],

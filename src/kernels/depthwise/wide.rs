@@ -4,7 +4,7 @@ use super::problem::{DepthwiseProblem, MOST_SHARED, SOURCE, TARGET};
 use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::Configs;
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{bytes_of, ceil_div, even_piece, round_up, small};
+use crate::kernels::sizes::{bytes_of, ceil_div, even_piece, next_power_of_two, round_up, small};
 use crate::sys::abi::depthwise::{
     CHUNK_ROWS, CHUNK_WINDOW, Grid, RUN, SLIDING_THREADS, SlidingTiling, Stage, TOEPLITZ_WARPS,
     TOEPLITZ_WGRAD_WARPS, ToeplitzTiling,
@@ -22,11 +22,11 @@ pub fn is_best(problem: &DepthwiseProblem) -> bool {
     let is_wgrad = problem.pass == Pass::Wgrad;
     let least = match (problem.is_nhwc(), is_wgrad) {
         (false, false) => 20.0,
+        (false, true) if problem.kernel()[0] < 4 => 12.0,
         (false, true) => 32.0,
         (true, _) => 72.0,
     };
-    // Wgrad gives each row of taps to a warp.
-    taps >= least && !(is_wgrad && problem.kernel()[0] < 4)
+    taps >= least
 }
 
 pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, reason: &'static str) {
@@ -72,18 +72,24 @@ fn toeplitz(problem: &DepthwiseProblem) -> Option<DepthwiseConfig> {
         let chunk_width = if kw + slack <= 32 { kw } else { 24 };
         [t.slack, t.chunk_width, t.chunks_down, t.chunks_across] =
             small([slack, chunk_width, ceil_div(kh, CHUNK_ROWS), ceil_div(kw, chunk_width)]);
-        t.grads = stage(side, side, TARGET);
-        t.window = stage(side + kh.min(CHUNK_ROWS) - 1, side + round_up(chunk_width + slack - 1, 16), SOURCE);
+        // With few rows of taps, the spare warps share a wide tile.
+        let sharers = (TOEPLITZ_WGRAD_WARPS / next_power_of_two(kh)).max(1);
+        let columns = round_up(even_piece(width, side * sharers), if sharers > 1 { 16 } else { side });
+        [t.sharers, t.tiles_across] = small([sharers, ceil_div(width, columns)]);
+        t.grads = stage(side, columns, TARGET);
+        t.window =
+            stage(side + kh.min(CHUNK_ROWS) - 1, columns + round_up(chunk_width + slack - 1, 16), SOURCE);
         let plane_bytes = 2 * i64::from(t.grads.plane_pitch + t.window.plane_pitch);
         t.planes = even_piece(problem.batch, MOST_SHARED / plane_bytes) as i32;
         (i64::from(t.planes) * plane_bytes).max(TOEPLITZ_WGRAD_WARPS * 16 * CHUNK_WINDOW * 4)
     } else {
-        t.window =
-            stage(side + kh - 1, round_up(problem.sides(SOURCE)[1].min(side + kw - 1 + 15), 16), SOURCE);
+        // A window starts on a multiple of 16.
+        let columns = side + kw - 1 + (-problem.padding(problem.axes[1])).rem_euclid(16);
+        t.window = stage(side + kh - 1, round_up(problem.sides(SOURCE)[1].min(columns), 16), SOURCE);
         t.result_vector = problem.row_vector(TARGET, 0) as i32;
         TOEPLITZ_WARPS * 2 * i64::from(t.window.plane_pitch) + kh * (kw + 2) * 4
     };
-    let tasks = ceil_div(problem.batch, t.planes.into()) * i64::from(tiles_down) * i64::from(tiles_across);
+    let tasks = ceil_div(problem.batch, t.planes.into()) * i64::from(tiles_down) * i64::from(t.tiles_across);
     t.tasks = i32::try_from(tasks).ok().filter(|_| shared <= MOST_SHARED)? as u32;
 
     let (groups, warps, splits) = if problem.pass == Pass::Wgrad {

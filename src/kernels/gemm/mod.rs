@@ -113,7 +113,10 @@ impl Problem for GemmProblem {
         let small = || plain.iter().filter_map(PlainProblem::small_config).map(boxed);
 
         if has_vector && is_vector_best {
-            list.offer(vector(), "one operand has so few rows that the other is only streamed");
+            list.offer(
+                vector(),
+                "one operand has so few rows, or both so few values, that tiles would not pay",
+            );
         }
         list.offer(plain.iter().filter_map(PlainProblem::tiny_config).map(boxed), "each matrix fits a warp");
         if beats_wgmma {

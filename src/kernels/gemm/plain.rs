@@ -71,7 +71,9 @@ impl PlainProblem {
         let [m, n, _] = self.problem.mnk();
         let (rows, has_few_results) = (m.min(n), m * n <= 48);
         let most_rows = if self.problem.machine.has_tensor_cores() { 1 } else { 4 };
-        (rows <= 8, rows <= most_rows || has_few_results)
+        // With so few products the shortest code wins, as in squeeze-and-excite layers.
+        let is_quick = self.problem.products() <= 1 << 21 && self.problem.batches() == 1;
+        (rows <= 8 || is_quick, rows <= most_rows || has_few_results || is_quick)
     }
 
     /// Whether `small` beats the kernels on wgmma, and whether it beats the others with large tiles.
@@ -186,7 +188,8 @@ impl PlainProblem {
         // Two blocks fit an SM.
         let (chunks, room) = (ceil_div(k, SMALL_TILE), 2 * SMALL_WARPS * TUNED_SMS / tiles);
         let wanted = room.min(chunks).max(ceil_div(k, LONGEST_THREAD_SUM));
-        let slices = (1 << wanted.ilog2()).min(SMALL_WARPS);
+        // Warps without a chunk still share the stores, which take longer than the products.
+        let slices = (1 << wanted.max(room).ilog2()).min(SMALL_WARPS);
         let splits = if chunks <= 4 * slices { 1 } else { wanted / slices };
         let grid = Grid::new(0, [32, SMALL_WARPS], SMALL_WARPS * 2 * SMALL_TILE * SMALL_PITCH * 4);
         let (gemm, split_k) = own.tasks([SMALL_TILE; 2], splits, SMALL_WARPS / slices, grid)?;

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::gather::{describe, origin_of};
+use super::plain::PlainProblem;
 use super::{GemmData, GemmProblem, Index, Operand};
 use crate::Result;
 use crate::kernels::sizes::{TUNED_SMS, ceil_div, small};
@@ -54,10 +55,14 @@ fn tiles_of(problem: &GemmProblem) -> i64 {
 }
 
 /// Whether it beats the kernels with large tiles. A *step* is one tile's 32 of K. The limits are from timings of the
-/// layers of published networks on an H100.
+/// layers of published networks on an H100, and of random products on an H200.
 pub fn is_best(problem: &GemmProblem) -> bool {
     let ([m, n, k], tiles) = (problem.mnk(), tiles_of(problem));
     let steps = ceil_div(k, SKINNY_TILE);
+    // Where TMA loads plain boxes, wgmma soon repays its start.
+    if problem.machine.has_wgmma && problem.batches() == 1 && PlainProblem::of(problem).is_some() {
+        return tiles < 128 && steps <= 128 && tiles * steps <= 2400;
+    }
     // With one row of tiles, the large operand is read once.
     let most_steps = if m.min(n) <= SKINNY_TILE { 40_000 } else { 6_000 };
     tiles <= 1024 && tiles.saturating_mul(steps) <= most_steps && steps <= 320

@@ -22,17 +22,28 @@ impl SplitK {
     pub fn new(splits: i64, batch: [i64; 2], out: Output, kind: Kind) -> Self {
         let sizes = [splits, batch[0] * batch[1], out.m.count(), round_up(out.n.count(), PARTIALS_ALIGNMENT)];
         let sharers = partial_sum_sharers(sizes[1..].iter().product::<i64>() / PARTIALS_ALIGNMENT, splits);
+        let [Index([run, along @ ..]), Index(across)] = [out.n, out.m];
+        let others = along.into_iter().chain(across).filter(|digit| digit.size > 1).map(|digit| digit.stride);
+        let has_vectors =
+            run.stride == 1 && others.chain(out.batch).chain([run.size]).all(|n| n % PARTIALS_ALIGNMENT == 0);
         let out = out.in_bytes(batch, bytes_of(kind));
         Self {
             kind,
             sizes,
-            params: SplitKParams { out, splits: splits as i32, sharers, ..Default::default() },
+            params: SplitKParams {
+                out,
+                splits: splits as i32,
+                sharers,
+                stores_vectors: has_vectors.into(),
+                ..Default::default()
+            },
         }
     }
 
     /// Leaves out the results whose x reaches `width`.
     pub(super) fn cropped(mut self, width: i64) -> Self {
         self.params.out.width = width as i32;
+        self.params.stores_vectors &= i32::from(width % PARTIALS_ALIGNMENT == 0);
         self
     }
 
@@ -69,6 +80,7 @@ impl SplitK {
         first_stage(partials.data_ptr())?;
         let mut params = self.params;
         (params.partials, params.out.data, params.out.epilogue) = (partials.data_ptr(), out, epilogue);
+        params.stores_vectors &= i32::from(out.addr().is_multiple_of(16));
         // SAFETY: the partial sums were allocated for this output, for which the caller vouches.
         unsafe { params.launch(target) }
     }

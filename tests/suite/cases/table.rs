@@ -144,6 +144,7 @@ table! {
         batch_norm_act_7 = batch_norm_act(&[37, 24, 7, 7], 1, "affine silu");
         conv_wide_gelu = conv(&[2, 72, 9, 16], 136, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu");
         conv_dense_relu6 = conv(&[2, 40, 11, 13], 75, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
+        conv_halo_silu = conv(&[2, 88, 11, 13], 24, geometry(&[[2, 1, 2, 3], [3, 1, 0, 1]], 1), "bias residual silu");
         conv_groups_hardswish = conv(&[2, 32, 9, 12], 32, geometry(&[[3, 2, 1, 1]; 2], 4), "bias hardswish");
         conv_depthwise_silu = conv(&[2, 12, 11, 16], 12, geometry(&[[3, 1, 1, 1]; 2], 12), "bias residual silu");
         conv_3d_vectors = conv(&[2, 16, 4, 5, 6], 16, geometry(&[[3, 1, 1, 1]; 3], 2), "bias residual relu");

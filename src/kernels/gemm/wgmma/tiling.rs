@@ -82,13 +82,13 @@ impl CostModel {
             Some(_) => self.element_bytes,
         };
         let stored = m * n * stored_bytes / STORED_BYTES;
-        // A wide tile's later lines wait for its first ones to leave.
-        let stored = stored + stored * tile[1] / 2048;
+        // A tall tile of halves reads more shared memory. Of floats, a wide one waits for its first lines to leave.
+        let stored = stored + stored * tile[usize::from(self.element_bytes == 4)] / 2048;
         let results = self.m * self.n * self.batches;
         let summed = if is_direct {
             0
         } else {
-            4000 + results * (4 * splits + 32 * i64::from(self.is_scattered)) / SUMMED_BYTES
+            7500 + results * (4 * splits + 32 * i64::from(self.is_scattered)) / SUMMED_BYTES
         };
         let cycles = ceil_div(tiles, TUNED_SMS).saturating_mul(k_tiles * k_tile + stored + 300) + summed;
         (tiles < 1 << 27 && (is_direct || self.batches == 1 && results < 1 << 28)).then_some(Tiling {
