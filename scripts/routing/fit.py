@@ -34,7 +34,7 @@ QUANTILE = 0.15
 JITTER = 0.7
 FOLDS = 5
 # A family whose rule gains less on held-out layers is left to libtorch: its few regions would be luck.
-LEAST_HELD_OUT = 1.03
+LEAST_HELD_OUT = 1.05
 HEADER = """# Where the mode `auto` takes our kernels. `scripts/routing/fit.py` writes this file.
 # A line is: family, passes, margin, and a range for each feature that matters. The routes define the features.
 """
