@@ -18,12 +18,24 @@ struct RollingTiling {
   int64_t offsets[kRollingSpan], source_step, target_step, slice_step;
 };
 
+// What a launch does besides its pass.
+struct RollingExtras {
+  // Unless null: gets the sums of the forward pass's results and of their squares, in f64 as
+  // [split][channel][2].
+  void* moments;
+  // Unless null: the convolution's input, with which dgrad also leaves wgrad's partial sums.
+  void* input;
+  // With `input`, and if `is_gated`: the source is first taken back through an activation. Its slope, or a
+  // ReLU's result, lies as the source does, `gate` bytes after it.
+  int64_t gate;
+  int32_t is_gated, is_relu;
+};
+
 struct RollingParams {
   Conv conv;
   RollingTiling tiling;
   Grid grid;
-  // Unless null: the convolution's input, with which dgrad also leaves wgrad's partial sums.
-  void* input;
+  RollingExtras extras;
 };
 TCH_OPS_LAUNCHER(depthwise_rolling, RollingParams);
 

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::copy::{aligned, filled};
-use super::target::address;
+use super::target::{address, bytes_between};
 use crate::Result;
 use crate::sys::abi::epilogue::{self as abi, Ending, Epilogue, PerChannel};
 use crate::tensor::activation::Activation;
@@ -62,8 +62,8 @@ impl<'a> Fusion<'a> {
 
     /// For the kernels, of what [`fill`](Self::fill) gave. It lacks the bias's strides.
     pub(super) fn epilogue(self, y: &Tensor) -> Epilogue {
-        let distance = |tensor: &Tensor| tensor.data_ptr().addr().wrapping_sub(y.data_ptr().addr()) as i64;
-        let [residual, slope] = [self.residual, self.slope].map(|tensor| tensor.map_or(0, distance));
+        let [residual, slope] =
+            [self.residual, self.slope].map(|tensor| tensor.map_or(0, |tensor| bytes_between(y, tensor)));
         let norm = self.norm.map_or_else(Default::default, |FoldedNorm { per_channel, eps }| {
             let [weight, bias, mean, var] = per_channel.map(PerChannel::of);
             abi::FoldedNorm { weight, bias, mean, var, eps, first_channel: 0 }

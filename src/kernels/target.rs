@@ -66,6 +66,11 @@ pub fn address(tensor: Option<&Tensor>) -> *mut c_void {
     tensor.map(Tensor::data_ptr).map_or(ptr::null_mut(), present)
 }
 
+/// How a kernel finds a tensor that lies as `first` does.
+pub fn bytes_between(first: &Tensor, second: &Tensor) -> i64 {
+    second.data_ptr().addr().wrapping_sub(first.data_ptr().addr()) as i64
+}
+
 /// An uninitialised, contiguous tensor on the device of `like`.
 pub fn scratch(like: &Tensor, sizes: &[i64], kind: Kind) -> Result<Tensor> {
     empty(like, &sizes.iter().map(|&size| size.into()).collect::<Dims>(), kind)

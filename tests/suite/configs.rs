@@ -10,7 +10,7 @@ use tch_ops::cuda::Tf32;
 use tch_ops::inspect::{Explanation, Inspector};
 
 use crate::cases::table::all_rows;
-use crate::cases::{self, Case, Exact, Results, random_gradient, rows};
+use crate::cases::{self, Case, Exact, Results, geometry, random_gradient, rows};
 use crate::generic::{arranged, channels_last, reversed};
 use crate::support::{CUDA, KINDS, as_f64, assert_within, leaf, own_gpu, share_gpu, tolerance};
 
@@ -161,11 +161,23 @@ fn each_config_is_exact_over_many_tiles(#[case] mnk: [i64; 3]) {
 #[case::halo_few_filters(cases::conv2d_same(&[50, 24, 33, 40], 16, 3, 1, 1))]
 #[case::rolling(cases::depthwise_same(&[90, 200, 9, 30], [3, 3], [1, 1]))]
 #[case::rolling_phases(cases::depthwise(&[70, 42, 17, 30], 1, [3, 3], cases::window([1, 1], [3, 2], [3, 2]), true))]
+#[case::rolling_gated(cases::conv(&[90, 200, 9, 30], 200, geometry(&[[3, 1, 1, 1]; 2], 200), "bias relu6"))]
 #[case::rolling_7(cases::depthwise(&[70, 74, 13, 30], 1, [7, 7], cases::window([1, 1], [1, 8], [1, 1]), true))]
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn each_config_of_a_convolution_is_exact_over_many_tiles(#[case] case: Case) {
     let _gpu = share_gpu();
     check_whole(&case, Kind::Half);
+}
+
+/// `depthwise rolling` takes them over several strips, of which some lie outside the image.
+#[rstest]
+#[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
+fn each_config_gives_the_statistics_of_many_tiles(#[values([3, 1, 2, 2], [5, 1, 0, 1])] axis: [i64; 4]) {
+    let (case, _gpu) =
+        (cases::conv_batch_norm(&[70, 74, 13, 15], 74, geometry(&[axis; 2], 74), "affine"), share_gpu());
+    for kind in [Kind::Half, Kind::Float] {
+        check_rounded(&case, kind, |values| values);
+    }
 }
 
 #[test]

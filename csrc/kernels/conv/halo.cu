@@ -195,7 +195,8 @@ __global__ __launch_bounds__(128 * kHaloTeams, 1) void halo_kernel(const __grid_
     totals_of(warp)[ColumnSums<T>::column(i)] = epilogue.sums.totals(i, epilogue.summed_rows);
   __syncthreads();
   if (const int filter = first_filter + threadIdx.x; threadIdx.x < TileN && filter < filters)
-    static_cast<double2*>(p.sums)[int64_t(split) * filters + filter] = total_over_warps(4 * teams, totals_of);
+    static_cast<double2*>(p.sums)[int64_t(split) * filters + filter] =
+        total_over(4 * teams, threadIdx.x, totals_of);
 #endif
 }
 

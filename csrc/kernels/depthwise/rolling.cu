@@ -1,13 +1,15 @@
 // 3x3, 5x5, 7x7 and 3x3x3 depthwise kernels at stride 1 on NHWC, with any dilation. A thread rolls down a
 // strip: each row of the source meets every row of taps, and finishes one row of results. For 3x3 one launch
-// can give both gradients, from one read of the output's.
+// can give both gradients, from one read of the output's, and apply an activation's derivative to it. The
+// forward pass of 3x3 and 5x5 can take batch norm's statistics.
 //
 // Tile:   A thread has four bytes of channels in seven columns. Its block has a range of steps.
 // Loads:  Each thread, straight from global memory and a row ahead.
 // Math:   FFMA. Registers hold the weights and the unfinished rows; in wgrad the sums and the rows they meet.
-// Shared: The weights on their way in, and wgrad's sums on their way out.
+// Shared: The weights on their way in, and any sums on their way out.
 // Bound:  Memory for 3x3, and FFMA from 5x5 on.
 #include "abi/depthwise_rolling.h"
+#include "epilogue/moments.cuh"
 #include "kernels/depthwise/tap_sums.cuh"
 
 namespace tch_ops::depthwise {
@@ -46,10 +48,14 @@ struct Strip {
   }
 };
 
-// `Convolves` is the forward pass or dgrad, and `Sums` wgrad. The taps' sums multiply the source's window
-// with the *centres*: the output's gradient, or with both the input.
-template <class T, int K, int Depth, bool Convolves, bool Sums>
+// `Convolve` is the forward pass or dgrad, and `Measure` the former with moments in place of an ending.
+enum class Job { Convolve, Measure, Wgrad, Both, GatedBoth };
+
+// The taps' sums multiply the source's window with the *centres*: the output's gradient, or with both
+// gradients the input.
+template <class T, int K, int Depth, Job J>
 struct Roller {
+  static constexpr bool kConvolves = J != Job::Wgrad, kSums = J >= Job::Wgrad;
   static constexpr int N = 4 / sizeof(T), kTaps = Depth * K * K, kSpan = kColumns + K - 1;
   using Channels = Vector<float, N>;
   using Row = Vector<float, kColumns * N>;
@@ -57,14 +63,17 @@ struct Roller {
 
   const Conv& p;
   const Tiling& t;
+  const RollingExtras& extras;
   int channel;
-  Channels weights[Convolves ? kTaps : 1], bias, sums[Sums ? kTaps + 1 : 1] = {};
+  Channels weights[kConvolves ? kTaps : 1], bias, sums[kSums ? kTaps + 1 : 1] = {};
+  Moments<N> moments;
+  int measured = 0;  // how many results of each channel
 
   // `staged` has the thread's filters. The norm is folded into them.
   __device__ __forceinline__ void take_weights(const T* staged) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const auto norm = affine_of<T>(Sums ? FoldedNorm{} : p.norm, channel + i);
+      const auto norm = affine_of<T>(J == Job::Convolve ? p.norm : FoldedNorm{}, channel + i);
       bias[i] = norm(bias_of<T>(p, channel + i));
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) weights[tap][i] = widen(staged[i * kTaps + tap]) * norm.scale;
@@ -102,14 +111,53 @@ struct Roller {
     return row;
   }
 
-  __device__ __forceinline__ void write(const Strip<T, kColumns>& results, Row row) const {
+  __device__ __forceinline__ static Vector<T, N> rounded(const Row& row, int column) {
+    Channels pixel;
+    memcpy(&pixel, &row[column * N], sizeof(pixel));
+    return narrow<T>(pixel);
+  }
+
+  // Where the activation is flat, even a NaN becomes 0.
+  __device__ __forceinline__ Channels gated(Channels grad, const Channels& kept) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float slope = extras.is_relu ? float(!(kept[i] <= 0)) : kept[i];
+      grad[i] = slope == 0 ? 0 : grad[i] * slope;
+    }
+    return grad;
+  }
+
+  // Of the results as they are stored, which the norm reads. If any column exists, the first does.
+  __device__ __forceinline__ void measure(uint32_t columns, const Row& row) {
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      const Channels pixel = widen(rounded(row, c));
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (columns & 1 << c) moments.add(i, pixel[i], c == 0 && measured == 0);
+      }
+    }
+    measured += __popc(columns);
+  }
+
+  // Adds up the block's threads along y.
+  __device__ __forceinline__ void store_moments(int first, int split) const {
+    __shared__ double2 totals[kThreads * N];
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * N;
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[thread * N + i] = moments.totals(i, measured);
+    __syncthreads();
+    for (int i = thread; i < min(width, p.channels - first); i += blockDim.x * blockDim.y) {
+      static_cast<double2*>(extras.moments)[int64_t(split) * p.channels + first + i] =
+          total_over(blockDim.y, i, [&](int y) { return totals + y * width; });
+    }
+  }
+
+  __device__ __forceinline__ void write(const Strip<T, kColumns>& results, Row row) {
     auto put = [&](const Row& values, int64_t bytes) {
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        Channels pixel;
-        memcpy(&pixel, &values[c * N], sizeof(pixel));
-        store_if(results.columns & 1 << c, results.at(c, bytes), narrow<T>(pixel));
-      }
+      for (int c = 0; c < kColumns; ++c)
+        store_if(results.columns & 1 << c, results.at(c, bytes), rounded(values, c));
     };
     auto residual = [&] {
       Vector<T, N> terms[kColumns];
@@ -117,13 +165,14 @@ struct Roller {
       return widened(terms);
     };
     // Seven rows of taps leave no registers for an ending.
-    if (!Sums && K < 7 && !p.ending.is_empty())
+    if (J == Job::Convolve && K < 7 && !p.ending.is_empty())
       apply_ending(p.ending, row, residual, [&](const Row& slopes) { put(slopes, p.ending.slope); });
     put(row, 0);
+    if constexpr (J == Job::Measure) measure(results.columns, row);
   }
 
   // `count` rows of results of one phase, from the image's row `top` on.
-  __device__ __forceinline__ void roll(uint32_t strip, int top, int count, const T* input) {
+  __device__ __forceinline__ void roll(uint32_t strip, int top, int count) {
     const bool exists = strip < t.strips;
     const int phase = t.column_phases.divmod(strip),
               left = t.columns.divmod(strip) * kColumns * p.x.dilation + phase, z = t.slices.divmod(strip);
@@ -136,9 +185,10 @@ struct Roller {
                            left - padding(p.x), exists);
     T* const corner = p.target.at<T>(strip, channel, top, left, z);
     Strip<T, kColumns> results(p.target, t, corner, left, exists), centres = results;
-    if (Convolves && Sums) centres.first = const_cast<T*>(input) + (corner - static_cast<T*>(p.target.data));
+    if (kConvolves && kSums)
+      centres.first = static_cast<T*>(extras.input) + (corner - static_cast<T*>(p.target.data));
 
-    Vector<T, N> next[Depth][kSpan], next_centres[kColumns];
+    Vector<T, N> next[Depth][kSpan], next_kept[kSpan], next_centres[kColumns];
     auto fetch = [&](int i) {
       const bool has_row = i < count + K - 1 && unsigned(y) < unsigned(p.source.height);
 #pragma unroll
@@ -146,9 +196,10 @@ struct Roller {
         const bool has_slice = Depth == 1 || unsigned(front + kz * p.z.dilation) < unsigned(p.source.depth);
         source.read(next[kz], has_row && has_slice, kz * t.slice_step);
       }
+      if constexpr (J == Job::GatedBoth) source.read(next_kept, has_row, extras.gate);
     };
     fetch(0);
-    if (Sums) centres.read(next_centres, true);
+    if (kSums) centres.read(next_centres, true);
 
     // Entry j is of the result that the next row of the source meets with the taps of row K - 1 - j.
     Row unfinished[K - 1] = {}, held[K - 1] = {};
@@ -156,8 +207,10 @@ struct Roller {
     for (int i = 0; i < count + K - 1; ++i) {
       Window window;
 #pragma unroll
-      for (int k = 0; k < Depth * kSpan; ++k)
+      for (int k = 0; k < Depth * kSpan; ++k) {
         window[k / kSpan][k % kSpan] = widen(next[k / kSpan][k % kSpan]);
+        if constexpr (J == Job::GatedBoth) window[0][k] = gated(window[0][k], widen(next_kept[k]));
+      }
       source.first = bytes_after(source.first, t.source_step), y += dilation;
       centres.first = bytes_after(centres.first, t.target_step);
       fetch(i + 1);
@@ -168,8 +221,8 @@ struct Roller {
         for (int place = 0; place < kColumns * N; ++place) sums[kTaps][place % N] += value(place);
       };
       if (meets(K - 1)) {
-        if constexpr (Sums) sum_taps(held[0], window, K - 1);
-        if constexpr (Convolves) write(results, with_taps(unfinished[0], window, K - 1));
+        if constexpr (kSums) sum_taps(held[0], window, K - 1);
+        if constexpr (kConvolves) write(results, with_taps(unfinished[0], window, K - 1));
         results.first = bytes_after(results.first, t.target_step);
       }
       // An unfinished row moves up as it takes its first product.
@@ -177,15 +230,15 @@ struct Roller {
       for (int ky = K - 2; ky >= 0; --ky) {
         const int j = K - 2 - ky;
         if (!meets(ky)) continue;
-        if constexpr (Sums) {
+        if constexpr (kSums) {
           held[j] = ky > 0 ? held[min(j + 1, K - 2)] : widened(next_centres);
           if (ky == 0) centres.read(next_centres, i + 1 < count);
           sum_taps(held[j], window, ky);
-          if (!Convolves && ky == 0) sum_bias([&](int place) { return held[j][place]; });
-          if (Convolves && ky == K / 2)
+          if (!kConvolves && ky == 0) sum_bias([&](int place) { return held[j][place]; });
+          if (kConvolves && ky == K / 2)
             sum_bias([&](int place) { return window[0][place / N + K / 2][place % N]; });
         }
-        if constexpr (Convolves) {
+        if constexpr (kConvolves) {
           Row start;
 #pragma unroll
           for (int place = 0; place < kColumns * N; ++place)
@@ -203,18 +256,19 @@ constexpr int kResident = Both && sizeof(T) == 2                        ? 384
                           : Taps == 9 || (Taps == 25 && sizeof(T) == 4) ? 512
                                                                         : 256;
 
-template <class T, int K, int Depth, bool Convolves, bool Sums>
-__global__ __launch_bounds__((kResident<T, Depth * K * K, Convolves && Sums>),
+template <class T, int K, int Depth, Job J>
+__global__ __launch_bounds__((kResident<T, Depth * K * K, J >= Job::Both>),
                              1) void rolling_kernel(const __grid_constant__ Conv p,
-                                                    const __grid_constant__ Tiling t, void* input) {
-  using Own = Roller<T, K, Depth, Convolves, Sums>;
+                                                    const __grid_constant__ Tiling t,
+                                                    const __grid_constant__ RollingExtras extras) {
+  using Own = Roller<T, K, Depth, J>;
   constexpr int N = Own::N, kTaps = Own::kTaps;
   const PairedStart paired(p);
   Digits block{blockIdx.x};
   const int first = block.next(t.groups) * blockDim.x * N;
-  Own roller{p, t, first + int(threadIdx.x) * N};
+  Own roller{p, t, extras, first + int(threadIdx.x) * N};
   const bool is_active = roller.channel < p.channels;
-  if constexpr (Convolves) {
+  if constexpr (Own::kConvolves) {
     T* staged = reinterpret_cast<T*>(dynamic_shared);
     const int count = min(int(blockDim.x * N), p.channels - first) * kTaps;
 #pragma unroll 8
@@ -232,28 +286,35 @@ __global__ __launch_bounds__((kResident<T, Depth * K * K, Convolves && Sums>),
     const int steps = min(t.rows.divisor - row, share.end - step),
               count =
                   min(steps, int(t.row_phases.quotient(max(p.target.height - top, 0) + p.y.dilation - 1)));
-    if (count > 0) roller.roll(strips * blockDim.y + threadIdx.y, top, count, static_cast<const T*>(input));
+    if (count > 0) roller.roll(strips * blockDim.y + threadIdx.y, top, count);
     step += steps;
   }
-  if constexpr (Sums) {
+  if constexpr (J == Job::Measure) roller.store_moments(first, block.rest);
+  if constexpr (Own::kSums) {
     store_tap_sums<kThreads>(p, roller.sums, first, block.rest,
-                             [](int tap) { return Convolves && tap < kTaps ? kTaps - 1 - tap : tap; });
+                             [](int tap) { return Own::kConvolves && tap < kTaps ? kTaps - 1 - tap : tap; });
   }
 }
 
+template <Job J>
+using JobConstant = std::integral_constant<Job, J>;
+
 template <class T, int K, int Depth>
 Error launch_taps(const RollingParams& p, const Target& target) {
-  auto run = [&](auto convolves, auto sums) {
-    return launch_grid<rolling_kernel<T, K, Depth, convolves(), sums()>>(target, p.grid, p.conv, p.tiling,
-                                                                         p.input);
+  auto run = [&](auto job) {
+    return launch_grid<rolling_kernel<T, K, Depth, job()>>(target, p.grid, p.conv, p.tiling, p.extras);
   };
   if (K == 7 && !p.conv.ending.is_empty()) return no_instantiation();
-  if (p.input) {
-    if constexpr (K * Depth == 3) return run(std::true_type(), std::true_type());
+  if (p.extras.moments) {
+    if constexpr (K * Depth <= 5) return run(JobConstant<Job::Measure>());
     return no_instantiation();
   }
-  return p.conv.pass == Pass::Wgrad ? run(std::false_type(), std::true_type())
-                                    : run(std::true_type(), std::false_type());
+  if (p.extras.input) {
+    if constexpr (K * Depth == 3)
+      return p.extras.is_gated ? run(JobConstant<Job::GatedBoth>()) : run(JobConstant<Job::Both>());
+    return no_instantiation();
+  }
+  return p.conv.pass == Pass::Wgrad ? run(JobConstant<Job::Wgrad>()) : run(JobConstant<Job::Convolve>());
 }
 
 template <class T>

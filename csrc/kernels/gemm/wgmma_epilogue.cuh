@@ -159,7 +159,7 @@ struct WarpEpilogue {
       const int column = p.schedule.per_band.divmod(split) * Shared::kTileN + threadIdx.x;
       if (threadIdx.x < Shared::kTileN && column < p.b.rows)
         static_cast<double2*>(p.sums)[int64_t(split) * p.b.rows + column] =
-            total_over_warps(kConsumers, totals_of);
+            total_over(kConsumers, threadIdx.x, totals_of);
     }
   }
 };

@@ -15,7 +15,6 @@ mod toeplitz_nhwc;
 mod volume;
 mod wide;
 
-use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 
@@ -30,14 +29,14 @@ use super::choice::{best, choose};
 use super::conv::{Geometry, Pass};
 use super::copy::{arranged, filled};
 use super::sizes::{Alignment, partial_sum_sharers, small};
-use super::target::{Target, address, scratch};
+use super::target::{Target, address, bytes_between, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
     self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, PolyphaseParams, SlidingParams,
     SmallParams, StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzNhwcParams, ToeplitzParams,
     VolumeParams,
 };
-use crate::sys::abi::depthwise_rolling::RollingParams;
+use crate::sys::abi::depthwise_rolling::{RollingExtras, RollingParams};
 use crate::sys::abi::epilogue::Epilogue;
 use crate::tensor::check::accumulator;
 use crate::tensor::layout::Layout;
@@ -52,8 +51,7 @@ struct Launch {
     config: Rc<DepthwiseConfig>,
     conv: Conv,
     values_per_split: i64,
-    /// Unless null: x, with which dgrad is also wgrad.
-    input: *mut c_void,
+    extras: RollingExtras,
 }
 
 impl Launch {
@@ -105,7 +103,12 @@ impl Launch {
             pass: [abi::Pass::Forward, abi::Pass::Dgrad, abi::Pass::Wgrad][pass as usize],
             is_paired: 0,
         };
-        Ok(Self { config, conv, values_per_split: problem.values_per_split(), input: ptr::null_mut() })
+        Ok(Self {
+            config,
+            conv,
+            values_per_split: problem.values_per_split(),
+            extras: RollingExtras::default(),
+        })
     }
 
     fn needs_nchw(&self) -> bool {
@@ -124,7 +127,7 @@ impl Launch {
                     StencilNhwcParams { conv, tiling: **tiling, grid }.launch(target)
                 }
                 Kernel::Rolling(tiling) => {
-                    RollingParams { conv, tiling, grid, input: self.input }.launch(target)
+                    RollingParams { conv, tiling, grid, extras: self.extras }.launch(target)
                 }
                 Kernel::Volume(tiling) => VolumeParams { conv, tiling, grid }.launch(target),
                 Kernel::Toeplitz(tiling) => ToeplitzParams { conv, tiling, grid }.launch(target),
@@ -154,24 +157,56 @@ impl Shape {
 pub fn forward(
     shape: &Shape,
     is_transposed: bool,
-    [x, weight]: [&Tensor; 2],
+    inputs: [&Tensor; 2],
     fusion: Fusion,
     y: &Tensor,
 ) -> Result<()> {
-    let (layout, pass) = (shape.geometry.layout, if is_transposed { Pass::Dgrad } else { Pass::Forward });
+    convolve(shape, if is_transposed { Pass::Dgrad } else { Pass::Forward }, inputs, fusion, y, None)
+}
+
+/// The bare forward pass. If its kernel can, it gives partial sums as [`Conv::forward`](super::conv::Conv::forward) does.
+pub fn summing_forward(shape: &Shape, inputs: [&Tensor; 2], y: &Tensor) -> Result<Option<Tensor>> {
+    let mut sums = None;
+    convolve(shape, Pass::Forward, inputs, Fusion::default(), y, Some(&mut sums))?;
+    Ok(sums)
+}
+
+fn convolve(
+    shape: &Shape,
+    pass: Pass,
+    [x, weight]: [&Tensor; 2],
+    fusion: Fusion,
+    y: &Tensor,
+    sums: Option<&mut Option<Tensor>>,
+) -> Result<()> {
+    let layout = shape.geometry.layout;
     let (x, weight) = (arranged(layout, x)?, weight.f_contiguous()?);
     fusion.fill(layout, y, |y, fusion| {
-        let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion, choose)?;
+        let mut launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion, choose)?;
         if launch.needs_nchw() {
-            return forward(&shape.in_nchw(), is_transposed, [&x, &weight], fusion, y);
+            return convolve(&shape.in_nchw(), pass, [&x, &weight], fusion, y, None);
         }
-        // SAFETY: all are dense, with the shape's sizes.
+        if let Some(sums) = sums.filter(|_| rolling::can_measure(&launch.config, &launch.conv)) {
+            *sums = Some(scratch(y, &[launch.config.splits, launch.conv.channels.into(), 2], Kind::Double)?);
+            launch.extras.moments = address(sums.as_ref());
+        }
+        // SAFETY: all are dense, with the shape's sizes, and any sums have room for every split.
         unsafe { launch.run(launch.conv, &Target::of(&x)?) }
     })
 }
 
+/// An activation after the convolution, through which the output's gradient has yet to go.
+#[derive(Clone, Copy)]
+pub struct Gate<'a> {
+    /// A ReLU's result, or another activation's slope.
+    pub kept: &'a Tensor,
+    pub is_relu: bool,
+    /// Takes a gradient through it in a pass of its own, for the kernels that cannot do so as they load it.
+    pub unwind: &'a dyn Fn(&Tensor) -> Result<Tensor>,
+}
+
 /// The config of a dgrad that is also wgrad, if there is one and it is the better way.
-fn one_launch_for_both(shape: &Shape, images: [&Tensor; 3]) -> Result<Option<Rc<DepthwiseConfig>>> {
+fn one_launch_for_both(shape: &Shape, images: [&Tensor; 4]) -> Result<Option<Rc<DepthwiseConfig>>> {
     let alignments = [Alignment::of(images.map(Tensor::data_ptr)); 2];
     let both = BothGradients::of(DepthwiseProblem::new(shape, images[0].f_kind()?, Pass::Wgrad, alignments));
     Ok(match both.as_ref().map(choose).transpose()?.as_deref() {
@@ -185,6 +220,7 @@ pub fn backward(
     shape: &Shape,
     is_transposed: bool,
     [grad, x, weight]: [&Tensor; 3],
+    gate: Option<Gate>,
     [by_x, by_weight, by_bias]: [Option<&Tensor>; 3],
 ) -> Result<()> {
     // All tensors are made first, and live to the end, because the two launches overlap.
@@ -192,9 +228,16 @@ pub fn backward(
     let (grad, weight, target) = (arranged(layout, grad)?, weight.f_contiguous()?, Target::of(grad)?);
     let dense_x = by_weight.or(by_bias).map(|_| arranged(layout, x)).transpose()?;
     let pass = if is_transposed { Pass::Forward } else { Pass::Dgrad };
+    let kept = gate.map(|gate| arranged(layout, gate.kept)).transpose()?;
     let together = match (by_x, &dense_x) {
-        (Some(by_x), Some(x)) if !is_transposed => one_launch_for_both(shape, [&grad, x, by_x])?,
+        (Some(by_x), Some(x)) if !is_transposed => {
+            one_launch_for_both(shape, [&grad, x, by_x, kept.as_ref().unwrap_or(&grad)])?
+        }
         _ => None,
+    };
+    let grad = match gate {
+        Some(gate) if together.is_none() => arranged(layout, &(gate.unwind)(&grad)?)?,
+        _ => grad,
     };
     let launch = |pass, images, parameters| {
         let config_of = |problem: &DepthwiseProblem| together.clone().map_or_else(|| choose(problem), Ok);
@@ -205,7 +248,7 @@ pub fn backward(
     let wgrad = images.map(|images| launch(Pass::Wgrad, images, [by_weight, by_bias])).transpose()?;
     if dgrad.iter().chain(&wgrad).any(Launch::needs_nchw) {
         let in_nchw = |by_x: Option<&Tensor>| {
-            backward(&shape.in_nchw(), is_transposed, [&grad, x, &weight], [by_x, by_weight, by_bias])
+            backward(&shape.in_nchw(), is_transposed, [&grad, x, &weight], None, [by_x, by_weight, by_bias])
         };
         return by_x.map_or_else(
             || in_nchw(None),
@@ -222,7 +265,15 @@ pub fn backward(
     // SAFETY: all are dense, with the shape's sizes, and the partial sums have room for every split.
     unsafe {
         if let Some(mut dgrad) = dgrad {
-            dgrad.input = address(dense_x.as_ref().filter(|_| together.is_some()));
+            if together.is_some() {
+                dgrad.extras = RollingExtras {
+                    input: address(dense_x.as_ref()),
+                    gate: kept.as_ref().map_or(0, |kept| bytes_between(&grad, kept)),
+                    is_gated: gate.is_some().into(),
+                    is_relu: gate.is_some_and(|gate| gate.is_relu).into(),
+                    ..dgrad.extras
+                };
+            }
             dgrad.run(Conv { is_paired, partials: address(partials.as_ref()), ..dgrad.conv }, &target)?;
         }
         let Some(wgrad) = wgrad else { return Ok(()) };

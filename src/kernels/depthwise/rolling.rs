@@ -7,7 +7,8 @@ use super::problem::{DepthwiseProblem, SOURCE, TARGET};
 use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, round_up};
+use crate::kernels::sizes::{LONGEST_THREAD_SUM, TUNED_SMS, bytes_of, ceil_div, round_up};
+use crate::sys::abi::depthwise::Conv;
 use crate::sys::abi::depthwise_rolling::{Divisor, Grid, ROLLING_COLUMNS, ROLLING_THREADS, RollingTiling};
 
 /// Of a thread.
@@ -112,12 +113,19 @@ fn config(problem: &DepthwiseProblem, gives_both: bool) -> Option<DepthwiseConfi
     Some(DepthwiseConfig { kernel: Kernel::Rolling(tiling), grid, splits })
 }
 
+/// Whether the forward pass can take batch norm's statistics, without too long a sum in f32.
+pub fn can_measure(config: &DepthwiseConfig, conv: &Conv) -> bool {
+    let Kernel::Rolling(tiling) = config.kernel else { return false };
+    conv.z.kernel * conv.y.kernel <= 5
+        && ceil_div(tiling.steps.into(), config.splits) * ROLLING_COLUMNS <= 4 * LONGEST_THREAD_SUM
+}
+
 /// Dgrad and wgrad of one layer, as the latter's problem.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct BothGradients(DepthwiseProblem);
 
 impl BothGradients {
-    /// `None` unless one launch can give both. Its alignments are those of all three images.
+    /// `None` unless one launch can give both. Its alignments are those of all its images.
     pub fn of(wgrad: DepthwiseProblem) -> Option<Self> {
         let keeps_size = wgrad.axes.iter().all(|axis| axis.padding == axis.dilation);
         let is_rolling = wgrad.is_nhwc() && wgrad.multiplier() == 1 && bytes_of(wgrad.kind) < 8;

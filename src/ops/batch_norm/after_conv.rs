@@ -1,4 +1,4 @@
-//! The operator under `conv_batch_norm` in 2D, whose GEMM takes the statistics' sums in its epilogue.
+//! The operator under `conv_batch_norm` in 2D, whose convolution takes the statistics' sums in its epilogue.
 
 use tch::Tensor;
 
@@ -7,8 +7,8 @@ use super::operators::activation_needs;
 use super::{ActGradients, cpu};
 use crate::dispatch::{Args, Backward, Operator, Saves, Value, empty};
 use crate::error::require;
-use crate::kernels::Fusion;
 use crate::kernels::norm::{self, Forward, Running, Settings};
+use crate::kernels::{Fusion, depthwise};
 use crate::ops::Builtin;
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, f_conv2d, set_some};
@@ -105,7 +105,7 @@ impl Operator for AfterConv {
 
     fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         let convolve = |conv: &ConvCall, y: &mut Tensor| match conv.is_depthwise {
-            true => conv::forward_on_cuda(conv, Fusion::default(), y).map(|()| None),
+            true => depthwise::summing_forward(&conv.geometry()?.into(), [conv.x, conv.weight], y),
             false => conv::dense_launches(conv)?.summing().forward(conv.x, conv.weight, Fusion::default(), y),
         };
         Self::run(args, outputs, convolve, norm::forward)

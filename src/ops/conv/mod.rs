@@ -194,7 +194,7 @@ pub fn backward_on_cuda(conv: &ConvCall, grad: &Tensor, gradients: Gradients) ->
     let (tensors, gradients @ [by_x, by_weight, by_bias]) =
         ([grad, conv.x, conv.weight], gradients.each_ref().map(Option::as_ref));
     if conv.is_depthwise {
-        return depthwise::backward(&conv.geometry()?.into(), false, tensors, gradients);
+        return depthwise::backward(&conv.geometry()?.into(), false, tensors, None, gradients);
     }
     if let Some(by_bias) = by_bias {
         elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;

@@ -4,7 +4,8 @@
 use tch::Tensor;
 
 use super::check::ConvNdCall;
-use super::{cpu, depthwise, epilogue};
+use super::depthwise::{self, Kept};
+use super::{cpu, epilogue};
 use crate::dispatch::{Args, Backward, Operator, Saves, Value};
 use crate::error::require;
 use crate::kernels::conv::Conv;
@@ -72,11 +73,11 @@ pub fn forward_on_cuda(conv: &ConvNdCall, fusion: Fusion, y: &mut Tensor) -> Res
     }
 }
 
-/// The gradients of x, the weight and the bias, for those that are `needed`.
-fn gradients(conv: &ConvNdCall, grad: &Tensor, needed: [bool; 3]) -> Result<Vec<Tensor>> {
+/// The gradients of x, the weight and the bias, for those that are `needed`. Only a depthwise layer takes `kept`.
+fn gradients(conv: &ConvNdCall, grad: &Tensor, needed: [bool; 3], kept: Option<Kept>) -> Result<Vec<Tensor>> {
     let tensors @ [_, x, weight] = [grad, &conv.x, conv.weight];
     if conv.is_depthwise() {
-        return depthwise::gradients(&Form::of(conv), tensors, wanted::flags(&needed));
+        return depthwise::gradients(&Form::of(conv), tensors, wanted::flags(&needed), kept);
     }
     let (window, groups) = (Window::from([conv.slides[0], conv.slides[1]]), conv.groups);
     if !conv.is_transposed {
@@ -156,7 +157,15 @@ impl Operator for FusedConv {
         let (conv, activation) = (checked(args)?, Activation::of(args)?);
         let [needs_x, needs_weight, needs_bias] =
             [pass.needs("x")?, pass.needs("weight")?, pass.needs("bias")?];
+        let needs_residual = pass.needs("residual")?;
+        // Where only its own two gradients read the result, a depthwise layer applies the derivative as it loads.
+        let is_deferred =
+            conv.is_depthwise() && needs_x && needs_weight && !needs_residual && !is_grad_enabled();
+        let is_relu = activation == Activation::Relu;
+        let kept =
+            pass.output(usize::from(!is_relu)).ok().filter(|_| is_deferred).map(|kept| (kept, is_relu));
         let (grad, by_bias) = match (activation, pass.output(1)) {
+            _ if kept.is_some() => (grad.shallow_clone(), None),
             (Activation::None, _) => (grad.shallow_clone(), None),
             (Activation::Relu, _) => epilogue::through_relu(pass.output(0)?, grad, needs_bias)?,
             (_, Ok(slope)) if !is_grad_enabled() => epilogue::through_slope(slope, grad, needs_bias)?,
@@ -169,9 +178,9 @@ impl Operator for FusedConv {
             }
         };
         let needed = [needs_x, needs_weight, needs_bias && by_bias.is_none()];
-        let results = if needed.contains(&true) { gradients(&conv, &grad, needed)? } else { vec![] };
+        let results = if needed.contains(&true) { gradients(&conv, &grad, needed, kept)? } else { vec![] };
         let [by_x, by_weight, summed] = wanted::placed(needed, results);
-        let by_residual = pass.needs("residual")?.then_some(grad);
+        let by_residual = needs_residual.then_some(grad);
         let results =
             [("x", by_x), ("weight", by_weight), ("bias", by_bias.or(summed)), ("residual", by_residual)];
         set_some(pass, results.map(|(name, gradient)| (name, gradient.map(Ok))))

@@ -147,9 +147,13 @@ table! {
         conv_halo_silu = conv(&[2, 88, 11, 13], 24, geometry(&[[2, 1, 2, 3], [3, 1, 0, 1]], 1), "bias residual silu");
         conv_groups_hardswish = conv(&[2, 32, 9, 12], 32, geometry(&[[3, 2, 1, 1]; 2], 4), "bias hardswish");
         conv_depthwise_silu = conv(&[2, 12, 11, 16], 12, geometry(&[[3, 1, 1, 1]; 2], 12), "bias residual silu");
+        conv_depthwise_relu = conv(&[2, 12, 11, 16], 12, geometry(&[[3, 1, 2, 2], [3, 1, 1, 1]], 12), "bias relu");
+        conv_depthwise_gelu = conv(&[2, 12, 11, 16], 12, geometry(&[[3, 1, 1, 1]; 2], 12), "bias gelu");
         conv_3d_vectors = conv(&[2, 16, 4, 5, 6], 16, geometry(&[[3, 1, 1, 1]; 3], 2), "bias residual relu");
         conv_3d_flat = conv(&[2, 8, 3, 5, 6], 8, geometry(&[[1, 1, 0, 1], [3, 1, 1, 1], [3, 1, 1, 1]], 1), "silu");
         conv_batch_norm_dense = conv_batch_norm(&[3, 64, 11, 9], 104, geometry(&[[3, 1, 1, 1]; 2], 1), "affine residual");
+        conv_batch_norm_depthwise = conv_batch_norm(&[3, 70, 9, 15], 70, geometry(&[[3, 1, 1, 1], [3, 1, 2, 2]], 70), "affine silu");
+        conv_batch_norm_depthwise_5 = conv_batch_norm(&[3, 12, 9, 15], 12, geometry(&[[5, 1, 2, 1]; 2], 12), "affine");
         conv_batch_norm_line = conv_batch_norm(&[3, 8, 40], 8, geometry(&[[3, 1, 1, 1]], 1), "affine gelu");
         conv_transpose_up = conv_transpose(&[2, 48, 7, 9], 40, geometry(&[[2, 2, 0, 1]; 2], 1), true);
         conv_transpose_gaps = conv_transpose(&[2, 80, 5, 6], 80, geometry(&[[2, 3, 0, 1, 1], [3, 2, 1, 1, 1]], 2), true);

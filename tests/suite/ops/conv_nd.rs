@@ -6,7 +6,7 @@ use tch_ops::inspect::{Gpu, Inspector};
 use tch_ops::{Activation, ConvOptions, ConvTransposeOptions};
 
 use crate::cases::{self, Case, geometry};
-use crate::configs::with_each_config;
+use crate::configs::{both_passes, with_each_config};
 use crate::generic::{arranged, channels_last};
 use crate::support::{
     CPU, CUDA, assert_error, assert_within, expand, leaf, on_each_device, random, share_gpu, values,
@@ -80,17 +80,64 @@ fn a_convolution_and_its_ending_are_one_launch(#[case] case: Case) {
     assert_eq!(explanation.kernels().count(), 1, "{explanation}");
 }
 
-/// Each block's sums cover several tiles.
+/// Training is the convolution, one kernel for both gradients, and the sum of wgrad's splits. With a norm, the forward
+/// pass is the convolution, the sum of its statistics, and the norm.
 #[test]
+#[cfg_attr(not(cuda), ignore = "needs the kernels")]
+fn a_large_depthwise_layer_makes_no_pass_for_its_derivative_or_its_statistics() {
+    let (shape, geometry) = ([12, 144, 56, 56], || geometry(&[[3, 1, 1, 1]; 2], 144));
+    let kernels = |case: Case, trains: bool| {
+        let inputs = arranged(&case.tensors(Kind::BFloat16, CPU, 0), channels_last);
+        let run = || match trains {
+            true => Ok(both_passes(&case, &inputs, &inputs[0].detach())?.gradients),
+            false => (case.call)(&inputs),
+        };
+        Inspector::new().simulate(Gpu::H100, Tf32::OFF).run(run).unwrap().1
+    };
+    let training = kernels(cases::conv(&shape, 144, geometry(), "bias silu"), true);
+    assert_eq!(training.kernels().count(), 3, "{training}");
+    let normalising = kernels(cases::conv_batch_norm(&shape, 144, geometry(), "affine silu"), false);
+    assert_eq!(normalising.kernels().count(), 3, "{normalising}");
+}
+
+#[expand(on_each_device)]
+#[rstest]
+fn a_flat_activation_stops_a_nan(
+    device: Device,
+    #[values(Activation::Relu, Activation::Relu6)] activation: Activation,
+) {
+    let x = leaf(&channels_last(&Tensor::full([2, 4, 5, 9], -1, (Kind::Float, device))));
+    let weight = leaf(&Tensor::ones([4, 1, 3, 3], (Kind::Float, device)));
+    let options = ConvOptions::default().padding([1]).groups(4).activation(activation);
+    let gradients = || {
+        let y = tch_ops::f_conv(&x, &weight, None, None, &options)?;
+        grad(&[&y], &[y.full_like(f64::NAN)], &[&x, &weight], Retain::Nothing)
+    };
+    with_each_config(&Inspector::new(), gradients, |_, got, explanation| {
+        assert!(
+            got.iter().flat_map(|gradient| values(gradient.as_ref().unwrap())).all(|value| value == 0.0),
+            "{explanation}"
+        );
+    });
+}
+
+/// Each block's sums cover several tiles. Both convolutions copy their input.
+#[rstest]
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
-fn statistics_from_the_epilogue_survive_a_mean_of_1000() {
+fn statistics_from_the_epilogue_survive_a_mean_of_1000(#[values(false, true)] is_depthwise: bool) {
     let _gpu = share_gpu();
     let x = channels_last(&(random(&[7, 128, 75, 77], 0, Kind::Float, CUDA) + 1000));
-    let weight = Tensor::eye(128, (Kind::Float, CUDA)).view([128, 128, 1, 1]);
+    let eye = |side| Tensor::eye(side, (Kind::Float, CUDA));
+    let (weight, options) = match is_depthwise {
+        true => {
+            (eye(9).get(4).repeat(128).view([128, 1, 3, 3]), ConvOptions::default().padding([1]).groups(128))
+        }
+        false => (eye(128).view([128, 128, 1, 1]), ConvOptions::default()),
+    };
     let (var, mean) = x.to_kind(Kind::Double).var_mean_correction(&[0, 2, 3][..], 0, false);
     with_each_config(
         &Inspector::new(),
-        || tch_ops::f_conv_batch_norm(&x, &weight, None, None, None, &Default::default(), 0.0),
+        || tch_ops::f_conv_batch_norm(&x, &weight, None, None, None, &options, 0.0),
         |_, got, explanation| {
             assert_within(&format!("mean, {explanation}"), &got.1, &mean, 1e-6);
             assert_within(&format!("var, {explanation}"), &got.2, &var, 1e-4);
