@@ -10,8 +10,9 @@ use crate::generic::{LAYOUTS, arranged};
 use crate::support::{CUDA, as_f64, assert_close, assert_within, own_gpu, random, share_gpu};
 
 /// Just below 1 + 2^-10, which TF32 holds: rounding adds 2^-13 to each operand, and cutting off would take 7 times that.
+/// Smaller products never reach the tensor cores.
 #[rstest]
-#[case::matmul(cases::matmul(&[136, 64], &[64, 72]))]
+#[case::matmul(cases::matmul(&[264, 64], &[64, 200]))]
 #[case::matmul_odd(cases::matmul(&[1035, 63], &[63, 1071]))]
 #[case::conv(cases::conv2d(&[2, 64, 9, 9], 64, [3, 3], Default::default(), 1, ""))]
 #[case::conv_narrow(cases::conv2d(&[2, 8, 9, 9], 8, [3, 3], Default::default(), 1, ""))]
