@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 use tch_ops::Window;
 
 use crate::norms::{self, batch_norm};
-use crate::reference;
+use crate::{any_rank, products, reference};
 
 pub type Contender = Box<dyn Fn(&[Tensor]) -> Tensor>;
 
@@ -323,5 +323,9 @@ pub fn for_device(device: Device) -> Vec<Case> {
         depthwise([64, 128, 56, 56], [31, 31], [1, 1], BF16, Nhwc, false),
         depthwise([64, 128, 56, 56], [51, 5], [1, 1], BF16, Nchw, false),
     ];
-    layers.into_iter().chain(norms::all()).chain(crate::products::all()).chain(primitives()).collect()
+    layers
+        .into_iter()
+        .chain([any_rank::all(), norms::all(), products::all()].into_iter().flatten())
+        .chain(primitives())
+        .collect()
 }

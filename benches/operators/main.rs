@@ -1,6 +1,7 @@
 //! Times each operator beside the same thing written with tch's built-ins, and prints a Markdown table.
 //! `docs/performance.md` describes the method.
 
+mod any_rank;
 mod cases;
 mod norms;
 mod products;

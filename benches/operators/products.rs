@@ -116,6 +116,7 @@ pub fn all() -> Vec<Case> {
     vec![
         conv2d(layer([128, 64, 56, 56], 64, 3), BF16, Nhwc),
         conv2d(Convolution { is_fused: true, ..layer([128, 64, 56, 56], 64, 3) }, BF16, Nhwc),
+        conv2d(layer([64, 128, 56, 56], 32, 3), BF16, Nhwc),
         conv2d(layer([128, 256, 14, 14], 256, 3), BF16, Nhwc),
         conv2d(layer([128, 256, 56, 56], 64, 1), BF16, Nhwc),
         conv2d(layer([64, 320, 7, 7], 1280, 1), BF16, Nhwc),
@@ -130,6 +131,7 @@ pub fn all() -> Vec<Case> {
         matmul(&[4096, 4096], &[4096, 4096], BF16, false),
         matmul(&[4096, 4096], &[4096, 4096], F32, true),
         matmul(&[4096, 4096], &[4096, 4096], F32, false),
+        matmul(&[12_608, 768], &[768, 3072], BF16, false),
         matmul(&[256, 512, 64], &[256, 64, 512], BF16, false),
         matmul(&[512, 256], &[256, 256], F32, false),
         matmul(&[100_000, 17, 17], &[100_000, 17, 17], BF16, false),

@@ -5,9 +5,9 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use tch::Kind::{BFloat16 as BF16, Float as F32};
 
-use crate::cases::{Case, Layout, irnn, msd_block, name, product, randn};
+use crate::any_rank::{Filters, Layer};
+use crate::cases::{Case, Layout, irnn, msd_block};
 use crate::products::shift_conv2d;
-use crate::reference::Geometry;
 
 fn pick<T: Copy>(random: &mut StdRng, values: &[T]) -> T {
     *values.choose(random).expect("there are values")
@@ -32,49 +32,8 @@ pub fn depthwise_layer(random: &mut StdRng) -> Case {
     let batch =
         (pick(random, &[1 << 18, 1 << 23]) / (channels * sides.iter().product::<i64>())).clamp(1, 256);
     let shape = [&[batch, channels], &sides[..]].concat();
-    let counts = if is_transposed { [channels, multiplier] } else { [channels * multiplier, 1] };
-    let weight = [&counts[..], &kernel[..]].concat();
-
-    let form = if is_transposed { "conv_transpose" } else { "conv" };
-    let note = format!("k{kernel:?} s{stride} d{dilation} m{multiplier} {}", layout.name());
-    let (name, taps) = (name(form, &shape, &note, kind), product(&kernel));
-    let windows = product(&shape) * multiplier as f64
-        / if is_transposed { 1.0 } else { (stride as f64).powi(rank as i32) };
-    let geometry = Geometry {
-        padding: kernel.iter().map(|side| dilation * (side - 1) / 2).collect(),
-        kernel,
-        stride: vec![stride; rank],
-        dilation: vec![dilation; rank],
-        output_padding: vec![0; rank],
-        groups: channels,
-    };
-    let (plain, transposed) = (geometry.options(), geometry.transposed_options());
-    let case = Case::new(
-        name,
-        move |device| {
-            [randn(&shape, 1.0, kind, device), randn(&weight, taps.powf(-0.5), kind, device)]
-                .map(|t| layout.of(t))
-                .into()
-        },
-        move |t| match is_transposed {
-            true => tch_ops::conv_transpose(&t[0], &t[1], None, &transposed),
-            false => tch_ops::conv(&t[0], &t[1], None, None, &plain),
-        },
-        move |t| {
-            let Geometry { stride, padding, dilation, output_padding, groups, .. } = &geometry;
-            t[0].convolution(
-                &t[1],
-                t.get(2),
-                stride,
-                padding,
-                dilation,
-                is_transposed,
-                output_padding,
-                *groups,
-            )
-        },
-    );
-    Case { flops: 2.0 * windows * taps, ..case }
+    Layer { shape, filters: Filters::Depthwise(multiplier), kernel, stride, dilation, is_transposed }
+        .case(kind, layout)
 }
 
 fn round_up(size: i64) -> i64 {
