@@ -1,8 +1,7 @@
 // Small depthwise kernels on NCHW, fully unrolled. A block has one channel, and many *tasks*.
 //
 // Tile:   A task is up to 128 columns (1,024 in 1D) and some rows of one or more samples. A thread has a
-// register tile of 4
-//         or 7 rows and 4 columns (8 in strided dgrad).
+//         register tile of 4 or 7 rows and 4 columns (8 in strided dgrad).
 // Loads:  All threads stage the next task's window, by cp.async, while they work on this one.
 // Math:   FFMA, with the channel's weights in registers; in wgrad, an accumulator for each tap.
 // Shared: Two windows of up to 24 KB.
