@@ -8,6 +8,7 @@ that were held out from its fit.
 import argparse
 import fileinput
 import json
+import math
 import statistics
 import zlib
 from collections import defaultdict
@@ -40,6 +41,9 @@ HEADER = """# Where the mode `auto` takes our kernels. `scripts/routing/fit.py` 
 """
 
 Ranges = dict[str, tuple[int | None, int | None]]
+
+# NumPy's own round differently with AVX-512, and the last bit decides between a tree's equally good splits.
+exp, log, log1p = map(np.vectorize, (math.exp, math.log, math.log1p))
 
 
 @dataclass(frozen=True)
@@ -79,17 +83,17 @@ def columns_of(samples: list[Sample]) -> tuple[list[str], np.ndarray, np.ndarray
 def guesses(samples: list[Sample]) -> np.ndarray:
     """A row of speed-ups for each tree. A tree that has not seen a sample judges it by its neighbours."""
     _, values, speedups = columns_of(samples)
-    logarithms = np.log1p(values)
-    forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(logarithms, np.log(speedups))
-    return np.exp([tree.predict(logarithms) for tree in forest.estimators_])
+    logarithms = log1p(values)
+    forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(logarithms, log(speedups))
+    return np.stack([exp(tree.predict(logarithms)) for tree in forest.estimators_])
 
 
 def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterator[Region]:
     """Those in which no sample's `cautious` speed-up is below `least`."""
     names, values, speedups = columns_of(samples)
     # Only the neighbourhood of the border matters, and logarithms put a threshold at the geometric mean of two sizes.
-    target = np.clip(np.log(cautious / least), -0.15, 0.15)
-    tree = DecisionTreeRegressor(min_samples_leaf=FEWEST_SAMPLES, random_state=0).fit(np.log1p(values), target).tree_
+    target = np.clip(log(cautious / least), -0.15, 0.15)
+    tree = DecisionTreeRegressor(min_samples_leaf=FEWEST_SAMPLES, random_state=0).fit(log1p(values), target).tree_
 
     def visit(node: int, inside: np.ndarray, ranges: Ranges) -> Iterator[Region]:
         own = speedups[inside]
@@ -101,7 +105,7 @@ def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterat
             }
             yield Region(ranges | hull, own.tolist(), cautious[inside].min() >= WIDE)
         elif tree.children_left[node] >= 0:
-            name, last = names[tree.feature[node]], int(np.expm1(tree.threshold[node]))
+            name, last = names[tree.feature[node]], int(math.expm1(tree.threshold[node]))
             is_left, (low, high) = values[:, tree.feature[node]] <= last, ranges.get(name, (None, None))
             yield from visit(tree.children_left[node], inside & is_left, ranges | {name: (low, last)})
             yield from visit(tree.children_right[node], inside & ~is_left, ranges | {name: (last + 1, high)})

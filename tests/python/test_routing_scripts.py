@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import itertools
 import json
+import os
 import random
 import subprocess
 import sys
@@ -192,3 +193,19 @@ def test_the_file_has_a_line_for_each_region(name, pack, tmp_path):
     assert [(line[:3], line[3][-2:], line[4:]) for line in words if line] == [
         (["f", "dgrad", margin], "..", ["stride=1"]) for margin in ["wide", "narrow"]
     ]
+
+
+def test_the_rule_does_not_depend_on_the_cpus_vector_units(tmp_path):
+    with gzip.open("scripts/routing/times.jsonl.gz", "rt") as file:
+        lines = [
+            line for line in file if (row := json.loads(line))["family"] == "conv-halo" and row["pass"] == "forward"
+        ]
+    (tmp_path / "times.jsonl").write_text("".join(lines))
+
+    def rule(disabled):
+        command = [sys.executable, fit.__file__, tmp_path / "times.jsonl", "--output", tmp_path / "rule.txt"]
+        subprocess.run(command, env=os.environ | {"NPY_DISABLE_CPU_FEATURES": disabled}, check=True)
+        return (tmp_path / "rule.txt").read_text()
+
+    everything = rule("")
+    assert "conv-halo forward" in everything and everything == rule("X86_V4 AVX512_ICL AVX512_SPR")
