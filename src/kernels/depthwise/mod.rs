@@ -161,14 +161,13 @@ pub fn forward(
     fusion: Fusion,
     y: &Tensor,
 ) -> Result<()> {
-    convolve(shape, if is_transposed { Pass::Dgrad } else { Pass::Forward }, inputs, fusion, y, None)
+    convolve(shape, if is_transposed { Pass::Dgrad } else { Pass::Forward }, inputs, fusion, y, false)
+        .map(drop)
 }
 
 /// The bare forward pass. If its kernel can, it gives partial sums as [`Conv::forward`](super::conv::Conv::forward) does.
 pub fn summing_forward(shape: &Shape, inputs: [&Tensor; 2], y: &Tensor) -> Result<Option<Tensor>> {
-    let mut sums = None;
-    convolve(shape, Pass::Forward, inputs, Fusion::default(), y, Some(&mut sums))?;
-    Ok(sums)
+    convolve(shape, Pass::Forward, inputs, Fusion::default(), y, true)
 }
 
 fn convolve(
@@ -177,22 +176,24 @@ fn convolve(
     [x, weight]: [&Tensor; 2],
     fusion: Fusion,
     y: &Tensor,
-    sums: Option<&mut Option<Tensor>>,
-) -> Result<()> {
+    wants_sums: bool,
+) -> Result<Option<Tensor>> {
     let layout = shape.geometry.layout;
     let (x, weight) = (arranged(layout, x)?, weight.f_contiguous()?);
+    let mut sums = None;
     fusion.fill(layout, y, |y, fusion| {
         let mut launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion, choose)?;
         if launch.needs_nchw() {
-            return convolve(&shape.in_nchw(), pass, [&x, &weight], fusion, y, None);
+            return convolve(&shape.in_nchw(), pass, [&x, &weight], fusion, y, false).map(drop);
         }
-        if let Some(sums) = sums.filter(|_| rolling::can_measure(&launch.config, &launch.conv)) {
-            *sums = Some(scratch(y, &[launch.config.splits, launch.conv.channels.into(), 2], Kind::Double)?);
+        if wants_sums && rolling::can_measure(&launch.config, &launch.conv) {
+            sums = Some(scratch(y, &[launch.config.splits, launch.conv.channels.into(), 2], Kind::Double)?);
             launch.extras.moments = address(sums.as_ref());
         }
         // SAFETY: all are dense, with the shape's sizes, and any sums have room for every split.
         unsafe { launch.run(launch.conv, &Target::of(&x)?) }
-    })
+    })?;
+    Ok(sums)
 }
 
 /// An activation after the convolution, through which the output's gradient has yet to go.

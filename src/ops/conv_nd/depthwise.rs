@@ -113,6 +113,7 @@ impl Operator for DepthwiseNdBackward {
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         Self::run(args, outputs, |conv, grad, gate, gradients| {
+            // Not `unwind`: under a simulated card, its operator would report a launch that the GPU does not make.
             let unwound = match gate {
                 None => grad.shallow_clone(),
                 Some(Gate { kept, is_relu: true, .. }) => grad.f_masked_fill(&kept.f_le(0)?, 0)?,

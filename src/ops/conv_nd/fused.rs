@@ -163,7 +163,7 @@ impl Operator for FusedConv {
             conv.is_depthwise() && needs_x && needs_weight && !needs_residual && !is_grad_enabled();
         let is_relu = activation == Activation::Relu;
         let kept =
-            pass.output(usize::from(!is_relu)).ok().filter(|_| is_deferred).map(|kept| (kept, is_relu));
+            if is_deferred { pass.output(usize::from(!is_relu)).ok().zip(Some(is_relu)) } else { None };
         let (grad, by_bias) = match (activation, pass.output(1)) {
             _ if kept.is_some() => (grad.shallow_clone(), None),
             (Activation::None, _) => (grad.shallow_clone(), None),
