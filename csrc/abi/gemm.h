@@ -86,6 +86,9 @@ struct Matrix {
   // In im2col mode, as (x, y): how many positions there are, the first tap's offset, and the taps' distance.
   Divisor positions[2];
   int32_t first_tap[2], tap_steps[2];
+  // An output in im2col mode may have a `gap` after each `run` of columns.
+  Divisor run;
+  int32_t gap;
 
   // In im2col mode, a line is the channels of one position.
   __device__ int4 coordinates(int in_line, uint32_t line, int2 tap, int2 batch) const {
@@ -130,6 +133,8 @@ struct WgmmaParams {
   int32_t taps_in_mn, k_tiles, tile_m, tile_n;
   int32_t is_wide;    // whether the output has the accumulator's type
   int32_t is_ragged;  // whether its rows are not aligned as TMA needs
+  // Whether only the epilogue waits for the previous kernel, which then writes neither operand.
+  int32_t loads_early;
 };
 TCH_OPS_LAUNCHER(gemm_wgmma, WgmmaParams);
 

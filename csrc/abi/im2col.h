@@ -26,4 +26,13 @@ struct Col2imParams {
 };
 TCH_OPS_LAUNCHER(col2im, Col2imParams);
 
+// Here the image is [sample][outer][slice][inner][run], and the stack [sample][window][outer][inner][tap][run].
+struct StackParams {
+  void *image, *stack;
+  int64_t samples, outer, inner, run;
+  Axis axis;
+  int32_t vector, is_adjoint;
+};
+TCH_OPS_LAUNCHER(stack, StackParams);
+
 }  // namespace tch_ops::im2col

@@ -8,7 +8,7 @@ use super::choice::{Configs, Problem, choose};
 use super::sizes::{Alignment, TUNED_SMS, bytes_of, ceil_div, describe_window, type_name};
 use super::target::Target;
 use crate::Result;
-use crate::sys::abi::im2col::{Axis, Col2imParams, Im2colParams};
+use crate::sys::abi::im2col::{Axis, Col2imParams, Im2colParams, StackParams};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Im2colProblem {
@@ -91,6 +91,55 @@ impl Problem for Col2imProblem {
         list.offer(is_narrow.then_some(Col2imConfig(3, 3)), "at most three taps of a row meet a pixel");
         list.offer([Col2imConfig(1, 4)], "more than three taps of a row meet a pixel");
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct StackProblem {
+    kind: Kind,
+    run: i64,
+    alignment: Alignment,
+}
+
+impl fmt::Display for StackProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stack: {}, runs of {}", type_name(self.kind), self.run)
+    }
+}
+
+/// The elements of a vector.
+struct StackConfig(i64);
+
+impl fmt::Display for StackConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stack vector={}", self.0)
+    }
+}
+
+impl Problem for StackProblem {
+    type Config = StackConfig;
+
+    fn configs(&self, list: &mut Configs<StackConfig>) {
+        list.offer(self.alignment.vectors(self.kind, self.run).map(StackConfig), "the widest vector that a run allows");
+    }
+}
+
+/// Fills the stack from the image, or if `is_adjoint` the image from the stack. `csrc/abi/im2col.h` has their axes.
+pub fn stack(tensors @ [image, _]: [&Tensor; 2], axis: Axis, is_adjoint: bool) -> Result<()> {
+    let ((samples, outer, _, inner, run), addresses) = (image.size5()?, tensors.map(Tensor::data_ptr));
+    let problem = StackProblem { kind: image.f_kind()?, run, alignment: Alignment::of(addresses) };
+    let params = StackParams {
+        image: addresses[0],
+        stack: addresses[1],
+        samples,
+        outer,
+        inner,
+        run,
+        axis,
+        vector: choose(&problem)?.0 as i32,
+        is_adjoint: is_adjoint.into(),
+    };
+    // SAFETY: both tensors are contiguous, with the shapes that the axis describes.
+    unsafe { params.launch(&Target::of(image)?) }
 }
 
 pub fn im2col(image: &Tensor, columns: &Tensor, planes: i64, axes: [Axis; 2]) -> Result<()> {

@@ -103,6 +103,8 @@ operators! {
     conv_nd::Conv: composite(),
     conv_nd::ConvTranspose: composite(),
     conv_nd::fused::FusedConv,
+    conv_nd::stack::Stack,
+    conv_nd::stack::Unstack,
     conv_nd::depthwise::DepthwiseNdBackward,
     irnn::Irnn: autocast(Cast::AllLikeFirst),
     irnn::IrnnBackward,

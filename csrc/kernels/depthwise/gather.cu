@@ -69,6 +69,14 @@ __global__ __launch_bounds__(kThreads, N == 8 ? 2 : 3) void gather_kernel(const 
 #pragma unroll 1
   for (uint32_t index = share.first * blockDim.y + threadIdx.y; index < end; index += blockDim.y) {
     const Place<kRows> own(t, index);
+    // In NCHW each thread calls a sector of a later round into L2, or a tap would wait for memory once in a row.
+    if (const uint32_t later = index + 2 * blockDim.y - threadIdx.y % kChannels;
+        N == 1 && !p.is_nhwc && later < end && p.multiplier == 1) {
+      const Place<kRows> next(t, later);
+      const int y = next.y * along_y.scale, x = next.x * along_x.scale;
+      if (p.source.has(y, x) && next.z < p.source.depth)
+        prefetch(source + p.source.offset(next.sample, min(first + threadIdx.y % kChannels, channels - 1), next.z, y, x));
+    }
     int first_z, first_y, first_x;
     const int first_kz = along_z.first_tap(own.z, first_z), first_ky = along_y.first_tap(own.y, first_y),
               first_kx = along_x.first_tap(own.x, first_x);

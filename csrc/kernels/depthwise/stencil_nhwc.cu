@@ -74,6 +74,17 @@ struct Tile {
             int(column * S::kColumns * t.column_phases.divisor + column_phase - t.x.shift)};
   }
 
+  // The lanes call the middle of a 2D window into L2. The neighbouring tiles have the rest.
+  __device__ __forceinline__ void prefetch_window() const {
+    constexpr int kAcross = S::X::kAdvance;
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < S::Y::kAdvance * kAcross; i += blockDim.x) {
+      const int y = row * S::Y::kAdvance + t.y.origin + S::Y::kLead + i / kAcross,
+                x = column * kAcross + t.x.origin + S::X::kLead + i % kAcross;
+      if (p.source.has(y, x)) prefetch(p.source.at<T>(sample, channel - threadIdx.x * N, y, x));
+    }
+  }
+
   // Calls `meet` as `Stencil::run` does, for the taps of one chunk in the source's slice `slice`.
   template <class Meet>
   __device__ __forceinline__ void run(int slice, int chunk, Meet&& meet) const {
@@ -100,8 +111,12 @@ __device__ __forceinline__ void for_tiles(const Conv& p, const Tiling& t, int ch
   const Share share(t.rounds, split, p.splits);
   const uint32_t end = min(share.end * blockDim.y, t.tiles);
 #pragma unroll 1
-  for (uint32_t index = share.first * blockDim.y + threadIdx.y; index < end; index += blockDim.y)
+  for (uint32_t index = share.first * blockDim.y + threadIdx.y; index < end; index += blockDim.y) {
+    // With so many taps in registers, an SM has too few warps to hide memory's latency.
+    if (S::kTaps > 25 && index + blockDim.y < end)
+      Tile<T, S, N>(p, t, channel, index + blockDim.y).prefetch_window();
     work(Tile<T, S, N>(p, t, channel, index));
+  }
 }
 
 // The large tiles are a sixth faster as straight code, whose stores lie among its multiply-adds.

@@ -40,13 +40,14 @@ template <class T, int K, class Meet>
 __device__ __forceinline__ void for_rows(const Conv& p, const Column& own, int z, Meet&& meet) {
   constexpr int kSpan = kRows<K> + K - 1;
   const Image& source = p.source;
+  if (unsigned(z) >= source.depth) return;
   const int top = own.y - p.padding(p.y);
   const T* first = settled(source.at<T>(own.sample, own.channel, top, own.x, z));
   Vector<T, kColumns> middles[kSpan];
   Vector<T, 2> sides[kSpan][2];
 #pragma unroll
   for (int r = 0; r < kSpan; ++r) {
-    const bool has_row = unsigned(z) < source.depth && unsigned(top + r) < source.height;
+    const bool has_row = unsigned(top + r) < source.height;
     const T* row = first + r * source.width;
     middles[r] = load_if<kColumns>(has_row, row);
     sides[r][0] = load_if<2>(has_row && own.x > 0, row - 2);
@@ -132,9 +133,10 @@ __global__ __launch_bounds__(kThreads,
       for (int i = 0; i < kColumns * K * K; ++i) {
         const int c = i / (K * K), kz = i / K % K, kx = i % K;
         accumulators[(kz * K + ky) * K + kx] += grads[kz][row][c] * values[c + kx];
-        if (ky + kz + kx == 0) accumulators[kTaps] += grads[0][row][c];
       }
     });
+#pragma unroll
+    for (int i = 0; i < kRows<K> * kColumns; ++i) accumulators[kTaps] += grads[0][i / kColumns][i % kColumns];
   }
 
   __shared__ float of_warps[kThreads / 32][kSums];

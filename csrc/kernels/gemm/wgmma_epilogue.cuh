@@ -48,18 +48,21 @@ struct WarpEpilogue {
   // of them it is `Bare`: code that L2 does not hold waits for memory at each jump over a part.
   template <class Out, bool Bare>
   __device__ __forceinline__ void store_plain(const Tile& tile, const Accumulators& accumulators) {
+    if (p.loads_early) await_previous_kernel();
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int row = row_of(tile, box), rows = min(p.a.rows - row, kWarpRows);
       int4 at = p.out.coordinates(tile.n, row, {}, tile.batch);
       at.w += tile.split;
 #pragma unroll
-      for (int column = 0; column < Shared::kTileN; column += kLine<Out>, at.x += kLine<Out>) {
-        if (rows <= 0 || at.x >= p.b.rows) break;
+      for (int column = 0; column < Shared::kTileN; column += kLine<Out>) {
+        const int n = tile.n + column;
+        if (rows <= 0 || n >= p.b.rows) break;
+        at.x = n + p.out.run.quotient(n) * p.out.gap;
         Vector<float, kLine<Out> / 2> values;
         memcpy(&values, accumulators[box] + column / 2, sizeof(values));
         if constexpr (!Bare) {
-          add_bias<T, kLine<Out> / 2>(p.epilogue, values.values, row, at.x, p.a.rows, p.b.rows);
+          add_bias<T, kLine<Out> / 2>(p.epilogue, values.values, row, n, p.a.rows, p.b.rows);
           if (p.epilogue.ending.activation == Activation::Relu) activate(Activation::Relu, values);
         }
         if (const int slot = box * kAcross + column / kUnit - 2; Bare && sizeof(Out) == 2 && slot >= 0) {
@@ -113,6 +116,7 @@ struct WarpEpilogue {
 
   // Any epilogue, and rows that TMA cannot address. It loops, since one unit takes 2,000 instructions.
   __device__ __forceinline__ void store_general(const Tile& tile, const Accumulators& accumulators) {
+    if (p.loads_early) await_previous_kernel();
     const Ending& ending = p.epilogue.ending;
 #pragma unroll 1
     for (int unit = 0; unit < kBoxes * kAcross; ++unit) {

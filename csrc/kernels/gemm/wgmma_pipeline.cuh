@@ -38,7 +38,7 @@ struct Tile {
   int2 batch;
 };
 
-// Ends once the previous kernel has. `reworkers` warps rework each stage.
+// Ends once the operands may be loaded. `reworkers` warps rework each stage.
 template <class Shared>
 __device__ __forceinline__ Shared& start_pipeline(const WgmmaParams& p, const Maps& maps, int reworkers) {
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
@@ -54,7 +54,7 @@ __device__ __forceinline__ Shared& start_pipeline(const WgmmaParams& p, const Ma
     fence_proxy_async();
   }
   __syncthreads();
-  await_previous_kernel();
+  if (!p.loads_early) await_previous_kernel();
   let_next_kernel_start();
   return shared;
 }

@@ -173,14 +173,21 @@ pub fn dgrad(
             None => all.f_zero_().map(drop),
         }?;
     }
-    // Where windows lie side by side, as in upsampling, the phases of a row are only more of N.
-    let Axis { size, kernel, stride, padding, dilation, outputs } = conv.axes[1];
-    let is_tiled = [stride, padding, dilation, size] == [kernel, 0, 1, outputs * stride];
-    let joins =
-        is_tiled && conv.groups == 1 && [channels.stride, across.stride, strides[1]] == [1, conv.channels, 1];
-    let joined = if joins { kernel.into() } else { 1 };
-    phases[1].truncate(if joins { 1 } else { usize::MAX });
-    let repeated = |bias: &Tensor| bias.f_expand([joined, -1], false)?.f_contiguous();
+    // Where windows lie side by side, as in upsampling, the phases of a row are only more of N. So are the rows, if
+    // each is whole lines of TMA.
+    let is_tiled = conv.axes.map(|Axis { size, kernel, stride, padding, dilation, outputs }| {
+        [stride, padding, dilation, size] == [kernel, 0, 1, outputs * stride]
+    });
+    let joins_columns =
+        is_tiled[1] && conv.groups == 1 && [channels.stride, across.stride, strides[1]] == [1, conv.channels, 1];
+    let row = across.size * conv.channels;
+    let joins_rows = joins_columns && is_tiled[0] && down.stride == row && row % 64 == 0;
+    let mut joined = [1; 2];
+    for (axis, _) in [joins_rows, joins_columns].into_iter().enumerate().filter(|&(_, joins)| joins) {
+        joined[axis] = conv.axes[axis].kernel.into();
+        phases[axis].truncate(1);
+    }
+    let repeated = |bias: &Tensor| bias.f_expand([joined[0] * joined[1], -1], false)?.f_contiguous();
     let bias = bias.map(repeated).transpose()?;
     let spaced = [
         strides[0],
@@ -190,23 +197,24 @@ pub fn dgrad(
     ];
     let fusion = Fusion::of_bias(bias.as_ref());
     let whole = GemmData { epilogue: fusion.epilogue(gradient), ..data(launches, [grad, &weight, gradient]) };
-    for (y, x) in phases[0].iter().flat_map(|y| phases[1].iter().map(move |x| (y, x))) {
+    for (index, (y, x)) in phases[0].iter().flat_map(|y| phases[1].iter().map(move |x| (y, x))).enumerate() {
         let taps = |phase: &Phase, all: Digit| Digit::new(phase.walk.taps, all.stride * phase.tap_pace);
         let a = windows(conv, conv.output_sizes(), [y.walk, x.walk]);
         let b = Operand {
-            mn: Index::plain(joined * channels.size, channels.stride),
+            mn: Index::plain(joined[0] * joined[1] * channels.size, channels.stride),
             k: Index([filters, taps(x, across), taps(y, down)]),
             batch,
             image: None,
         };
         let out = Output {
             m: pixels([conv.batch, y.walk.positions, x.walk.positions], spaced),
-            n: Index::plain(joined * conv.channels, strides[1]),
+            n: Index([Digit::new(joined[1] * conv.channels, strides[1]), Digit::new(joined[0], strides[2]), Digit::ONE]),
             batch: [conv.channels * strides[1], 0],
         };
         let data = GemmData {
             b: conv.machine.advance(whole.b, y.first_tap * down.stride + x.first_tap * across.stride),
             out: conv.machine.advance(whole.out, y.first_pixel * strides[2] + x.first_pixel * strides[3]),
+            loads_early: index > 0,
             ..whole
         };
         // SAFETY: a phase's pixels and taps lie within the tensors.
@@ -215,7 +223,7 @@ pub fn dgrad(
     Ok(())
 }
 
-pub fn wgrad(launches: &Conv, conv: &ConvProblem, tensors @ [.., gradient]: [&Tensor; 3]) -> Result<()> {
+pub fn wgrad(launches: &Conv, conv: &ConvProblem, tensors @ [.., gradient]: [&Tensor; 3], loads_early: bool) -> Result<()> {
     let (sizes, (m, n, batch)) = (conv.output_sizes(), weight_indices(conv, gradient));
     let (strides, a) =
         (conv.layout.strides(sizes), windows(conv, conv.input_sizes(), conv.axes.map(Walk::forward)));
@@ -227,5 +235,5 @@ pub fn wgrad(launches: &Conv, conv: &ConvProblem, tensors @ [.., gradient]: [&Te
     };
     let problem = gemm(conv, Operand { mn: a.k, k: a.mn, ..a }, b, Output { m, n, batch });
     // SAFETY: the indices follow the tensors' sizes and strides.
-    unsafe { problem.run(data(launches, tensors)) }
+    unsafe { problem.run(GemmData { loads_early, ..data(launches, tensors) }) }
 }

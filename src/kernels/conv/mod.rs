@@ -5,6 +5,7 @@ mod direct;
 mod geometry;
 mod halo;
 mod implicit;
+mod windows;
 
 use std::cell::Cell;
 use std::fmt;
@@ -58,6 +59,7 @@ pub enum ConvConfig {
     /// On images in this layout, which are copied if it is not the problem's.
     ImplicitGemm(Layout),
     Columns,
+    Windows,
 }
 
 impl fmt::Display for ConvConfig {
@@ -67,6 +69,7 @@ impl fmt::Display for ConvConfig {
             Self::Halo(config) => write!(f, "conv halo {config}"),
             Self::ImplicitGemm(layout) => write!(f, "conv implicit-gemm {layout}"),
             Self::Columns => f.write_str("conv columns"),
+            Self::Windows => f.write_str("conv windows"),
         }
     }
 }
@@ -93,6 +96,10 @@ impl Problem for ConvProblem {
         if is_narrow {
             self.offer_direct(list, "a group's channels or filters would leave a GEMM's tiles mostly empty");
         }
+        let has_windows = self.pass == Pass::Forward && list.can_run("conv windows", windows::needs(self));
+        if has_windows && windows::is_best(self) {
+            list.offer([ConvConfig::Windows], "its long filters would make im2col's columns far larger than the image");
+        }
         if columns::suits(self) && !self.is_biased {
             list.offer(
                 [ConvConfig::Columns],
@@ -111,6 +118,9 @@ impl Problem for ConvProblem {
         list.offer([ConvConfig::ImplicitGemm(self.layout)], "a GEMM reads the images in place");
         if !is_narrow {
             self.offer_direct(list, "it is made for narrower groups");
+        }
+        if has_windows && !windows::is_best(self) {
+            list.offer([ConvConfig::Windows], "it is made for long filters on long lines");
         }
         if let Some(config) = list.can_run("conv halo", halo::needs(self)).then(|| HaloConfig::of(self)) {
             list.can_run("conv halo", [(config.is_some(), "filters and tiles that fit shared memory")]);
@@ -150,7 +160,7 @@ impl ConvProblem {
     fn in_layout_of(mut self, config: &ConvConfig) -> Self {
         match config {
             ConvConfig::ImplicitGemm(layout) => self.geometry.layout = *layout,
-            ConvConfig::Columns => self.geometry.layout = Layout::Contiguous,
+            ConvConfig::Columns | ConvConfig::Windows => self.geometry.layout = Layout::Contiguous,
             ConvConfig::Direct(_) | ConvConfig::Halo(_) => {}
         }
         self
@@ -220,7 +230,8 @@ impl<'a> Conv<'a> {
         let (config, sums) = (choose(&problem)?, Cell::new(None));
         let problem = problem.in_layout_of(&config);
         let x = arranged(problem.layout, x)?;
-        fusion.fill(problem.layout, y, |y, fusion| match &*config {
+        let written = if matches!(*config, ConvConfig::Windows) { Layout::ChannelsLast } else { problem.layout };
+        fusion.fill(written, y, |y, fusion| match &*config {
             ConvConfig::Direct(config) => {
                 DirectPass::new(&problem, *config).launch([&x, weight, y], fusion, &self.target)
             }
@@ -231,6 +242,7 @@ impl<'a> Conv<'a> {
                 .convolve(&problem, [&x, weight, y], fusion, self.wants_sums, &self.target)
                 .map(|partials| sums.set(partials)),
             ConvConfig::Columns => columns::forward(self, [&x, weight, y], fusion),
+            ConvConfig::Windows => windows::forward(self, &problem, [&x, weight, y], fusion),
         })?;
         Ok(sums.into_inner())
     }
@@ -259,21 +271,35 @@ impl<'a> Conv<'a> {
                     config.convolve(&problem, tensors, fusion, false, &self.target).map(drop)
                 }
                 ConvConfig::Columns => columns::dgrad(self, tensors),
+                ConvConfig::Windows => unreachable!("it has only a forward pass"),
             }
         })?;
         Ok(grad)
     }
 
     pub fn wgrad(&self, x: &Tensor, grad: &Tensor, gradient: &Tensor) -> Result<()> {
+        self.launch_wgrad([x, grad, gradient], false)
+    }
+
+    /// Each of the gradients of x and the weight that is given. Where both passes take one layout, they share one copy.
+    pub fn backward(&self, [grad, x, weight]: [&Tensor; 3], [by_x, by_weight]: [Option<&Tensor>; 2]) -> Result<()> {
+        let read = by_x.map(|by_x| self.dgrad(grad, weight, None, by_x)).transpose()?;
+        let Some(by_weight) = by_weight else { return Ok(()) };
+        self.launch_wgrad([x, read.as_ref().unwrap_or(grad), by_weight], read.is_some())
+    }
+
+    fn launch_wgrad(&self, [x, grad, gradient]: [&Tensor; 3], follows_dgrad: bool) -> Result<()> {
         let problem = self.problem(Pass::Wgrad, [x, grad])?;
         let config = choose(&problem)?;
         let problem = problem.in_layout_of(&config);
+        let loads_early = follows_dgrad && problem.layout.holds(x)? && problem.layout.holds(grad)?;
         let tensors = [&arranged(problem.layout, x)?, &arranged(problem.layout, grad)?, gradient];
         match &*config {
             ConvConfig::Direct(config) => DirectWgrad::new(&problem, *config).launch(tensors, &self.target),
-            ConvConfig::ImplicitGemm(_) => implicit::wgrad(self, &problem, tensors),
+            ConvConfig::ImplicitGemm(_) => implicit::wgrad(self, &problem, tensors, loads_early),
             ConvConfig::Halo(config) => config.wgrad(&problem, tensors, &self.target),
             ConvConfig::Columns => columns::wgrad(self, tensors),
+            ConvConfig::Windows => unreachable!("it has only a forward pass"),
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use super::problem::DepthwiseProblem;
-use super::{gather, general, polyphase, rolling, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide};
+use super::{gather, general, line, polyphase, rolling, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::bytes_of;
 use crate::sys::abi::depthwise::{
-    GatherTiling, Grid, PolyphaseTiling, Reach, SlidingTiling, SmallTiling, StencilNchwTiling,
+    GatherTiling, Grid, LineTiling, PolyphaseTiling, Reach, SlidingTiling, SmallTiling, StencilNchwTiling,
     StencilNhwcTiling, ToeplitzNhwcTiling, ToeplitzTiling, VolumeTiling,
 };
 use crate::sys::abi::depthwise_rolling::RollingTiling;
@@ -16,6 +16,7 @@ pub enum Kernel {
     Rolling(RollingTiling),
     StencilNchw(StencilNchwTiling),
     StencilNhwc(Box<StencilNhwcTiling>),
+    Line(LineTiling),
     Volume(VolumeTiling),
     Toeplitz(ToeplitzTiling),
     ToeplitzNhwc(Box<ToeplitzNhwcTiling>),
@@ -45,6 +46,7 @@ impl fmt::Display for DepthwiseConfig {
                 write!(f, "depthwise stencil {}x{} vector={}", t.y.results, t.x.results, t.vector)
             }
             Kernel::Rolling(_) => f.write_str("depthwise rolling"),
+            Kernel::Line(_) => f.write_str("depthwise line"),
             Kernel::Volume(t) => write!(f, "depthwise volume run={}", t.run),
             Kernel::Toeplitz(t) => write!(f, "depthwise toeplitz {0}x{0}", t.side),
             Kernel::ToeplitzNhwc(t) => {
@@ -82,6 +84,9 @@ impl Problem for DepthwiseProblem {
         let is_wide_best = wide::is_best(self);
         if !self.is_planar() && !self.is_nhwc() {
             volume::offer(self, list);
+        }
+        if is_tiled && !self.is_nhwc() {
+            line::offer(self, list);
         }
         if is_stencil_best {
             offer_stencil(self, list, "it is unrolled for this kernel and stride");

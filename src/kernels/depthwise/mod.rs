@@ -4,6 +4,7 @@ mod config;
 mod cost;
 mod gather;
 mod general;
+mod line;
 mod polyphase;
 mod problem;
 mod reach;
@@ -32,7 +33,7 @@ use super::sizes::{Alignment, partial_sum_sharers, small};
 use super::target::{Target, address, bytes_between, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
-    self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, PolyphaseParams, SlidingParams,
+    self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, LineParams, PolyphaseParams, SlidingParams,
     SmallParams, StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzNhwcParams, ToeplitzParams,
     VolumeParams,
 };
@@ -129,6 +130,7 @@ impl Launch {
                 Kernel::Rolling(tiling) => {
                     RollingParams { conv, tiling, grid, extras: self.extras }.launch(target)
                 }
+                Kernel::Line(tiling) => LineParams { conv, tiling, grid }.launch(target),
                 Kernel::Volume(tiling) => VolumeParams { conv, tiling, grid }.launch(target),
                 Kernel::Toeplitz(tiling) => ToeplitzParams { conv, tiling, grid }.launch(target),
                 Kernel::ToeplitzNhwc(ref tiling) => {

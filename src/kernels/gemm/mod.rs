@@ -3,6 +3,7 @@
 
 mod gather;
 mod index;
+mod k_major;
 mod matmul;
 mod padded;
 mod plain;
@@ -17,6 +18,7 @@ use std::{fmt, ptr};
 
 use gather::GatherConfig;
 pub use index::{Digit, Index};
+use k_major::KMajorConfig;
 pub use matmul::{best_config, matmul};
 use padded::PaddedConfig;
 use plain::{PlainConfig, PlainProblem};
@@ -44,6 +46,9 @@ pub struct GemmData<'a> {
     pub sums: Option<&'a Cell<Option<Tensor>>>,
     /// With shifts: dense, as `[channel][y, x]`.
     pub distances: *const i64,
+    /// Whether a launch has come since `a` and `b` were written, so that their loads need not wait for the last one to end.
+    /// A launch that itself loaded early does not count.
+    pub loads_early: bool,
     /// A tensor to allocate beside.
     pub like: &'a Tensor,
     pub target: &'a Target,
@@ -52,7 +57,7 @@ pub struct GemmData<'a> {
 impl<'a> GemmData<'a> {
     pub fn new(tensors @ [like, ..]: [&'a Tensor; 3], target: &'a Target) -> Self {
         let [a, b, out] = tensors.map(Tensor::data_ptr);
-        Self { a, b, out, epilogue: Epilogue::default(), sums: None, distances: ptr::null(), like, target }
+        Self { a, b, out, epilogue: Epilogue::default(), sums: None, distances: ptr::null(), loads_early: false, like, target }
     }
 
     fn epilogue(&self, [bias_m, bias_n, bias_batch]: [i32; 3]) -> Epilogue {
@@ -85,6 +90,7 @@ pub enum GemmConfig {
     Plain(Box<PlainConfig>),
     Skinny(Box<SkinnyConfig>),
     Padded(Box<PaddedConfig>),
+    KMajor(Box<KMajorConfig>),
 }
 
 impl fmt::Display for GemmConfig {
@@ -96,6 +102,7 @@ impl fmt::Display for GemmConfig {
             Self::Plain(config) => write!(f, "gemm {config}"),
             Self::Skinny(config) => write!(f, "gemm {config}"),
             Self::Padded(_) => f.write_str("gemm padded"),
+            Self::KMajor(_) => f.write_str("gemm k-major"),
         }
     }
 }
@@ -126,6 +133,10 @@ impl Problem for GemmProblem {
         if is_skinny_best {
             self.offer_skinny(list, EMPTY);
         }
+        let k_major = |is_wanted: fn(&Self, usize) -> bool| {
+            std::iter::once_with(move || KMajorConfig::new(self, is_wanted)).flatten().map(Box::new).map(GemmConfig::KMajor)
+        };
+        list.offer(k_major(k_major::pays), "each value is used so often that a transposed copy repays itself");
         let has_tma = self.offer_wgmma(list);
         if beats_gather && !beats_wgmma {
             list.offer(small(), EMPTY);
@@ -143,6 +154,9 @@ impl Problem for GemmProblem {
                 std::iter::once_with(|| GemmConfig::Gather(Box::new(GatherConfig::new(self, math)))),
                 reason,
             );
+        }
+        if !(0..2).any(|operand| k_major::pays(self, operand)) {
+            list.offer(k_major(|_, _| true), "it is made for larger matrices");
         }
         if !is_skinny_best {
             self.offer_skinny(list, LARGER);
@@ -225,6 +239,7 @@ impl GemmProblem {
                 GemmConfig::Plain(config) => config.launch(data),
                 GemmConfig::Skinny(config) => config.launch(data),
                 GemmConfig::Padded(config) => config.launch(data),
+                GemmConfig::KMajor(config) => config.launch(data),
             }
         }
     }

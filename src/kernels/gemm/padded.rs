@@ -75,6 +75,6 @@ impl PaddedConfig {
             *operand = target;
         }
         // SAFETY: the problem describes the copies, and the caller vouches for the rest.
-        unsafe { self.problem.run(data) }
+        unsafe { self.problem.run(GemmData { loads_early: false, ..data }) }
     }
 }

@@ -199,10 +199,7 @@ pub fn backward_on_cuda(conv: &ConvCall, grad: &Tensor, gradients: Gradients) ->
     if let Some(by_bias) = by_bias {
         elementwise::apply("a", grad, &by_bias.f_view([-1, 1, 1])?)?;
     }
-    // Where both passes take one layout, they share one copy.
-    let launches = dense_launches(conv)?;
-    let arranged = by_x.map(|by_x| launches.dgrad(grad, conv.weight, None, by_x)).transpose()?;
-    by_weight.map_or(Ok(()), |by_weight| launches.wgrad(conv.x, arranged.as_ref().unwrap_or(grad), by_weight))
+    dense_launches(conv)?.backward(tensors, [by_x, by_weight])
 }
 
 pub struct Conv2d;

@@ -1,16 +1,16 @@
 //! Dense convolutions of every rank as 2D ones. A line is an image of one row. In a volume each slice is a sample, and the taps along
-//! the depth are more channels: im2col gathers them for a convolution, and col2im sums them for a transposed one.
+//! the depth are more channels: `stack` gathers them for a convolution, and col2im sums them for a transposed one.
 
 use tch::Tensor;
 
 use super::check::{ConvNdCall, Slide};
 use super::fused::Form;
+use super::stack::stack;
 use crate::dispatch::{Dim, sizes};
 use crate::kernels::Fusion;
 use crate::ops::Builtin;
-use crate::ops::im2col::{Col2im, f_im2col};
+use crate::ops::im2col::Col2im;
 use crate::ops::primitives::arithmetic::f_add;
-use crate::ops::primitives::movement::f_permute;
 use crate::tensor::check::widened;
 use crate::tensor::layout::Layout;
 use crate::tensor::views::{followed_by_axes, unflatten};
@@ -43,24 +43,19 @@ fn slices_of(volume: &Tensor) -> Result<Tensor> {
 /// those. In channels-last a group's channels stay together, so that they are copied as vectors.
 fn stacked_slices(conv: &ConvNdCall) -> Result<[Tensor; 2]> {
     let (depth, shape) = (conv.slides[0], sizes(&conv.x)?);
-    let columns_of = |rows: &Tensor| f_im2col(rows, [depth.kernel, 1], Window::from([depth, Slide::NONE]));
     if [depth.kernel, depth.stride, depth.padding] == [1, 1, 0] {
         return Ok([slices_of(&conv.x)?, conv.weight.f_squeeze_dim(2)?]);
     }
     if conv.layout == Layout::Contiguous {
-        // [N, C * kd, D', H * W]
-        let columns = columns_of(&conv.x.f_flatten(3, 4)?)?.f_flatten(1, 3)?;
-        let slices = f_permute(&columns, &[0, 2, 1, 3])?.f_flatten(0, 1)?;
+        // [N * D', C * kd, H * W]
+        let slices = stack(&conv.x.f_flatten(3, 4)?.f_unsqueeze(3)?, depth)?.f_flatten(2, 4)?.f_flatten(0, 1)?;
         return Ok([unflatten(&slices, 2, &shape[3..])?, conv.weight.f_flatten(1, 2)?]);
     }
-    // [N, kd, D', H * W, groups, C / groups]
-    let columns = columns_of(&conv.x.f_movedim(1, -1)?.f_flatten(2, 4)?.f_unsqueeze(1)?)?.f_flatten(1, 3)?;
-    let columns = unflatten(
-        &columns,
-        3,
-        &[&shape[3] * &shape[4], conv.groups.into(), (conv.channels / conv.groups).into()],
-    )?;
-    let slices = f_permute(&columns, &[0, 2, 3, 4, 1, 5])?.f_flatten(3, 5)?.f_flatten(0, 1)?;
+    // [N, 1, D, H * W * groups, C / groups], and then [N * D', H * W, groups * kd * C / groups].
+    let (pixels, groups) = (&shape[3] * &shape[4], Dim::from(conv.groups));
+    let runs = [&pixels * &groups, (conv.channels / conv.groups).into()];
+    let runs = unflatten(&conv.x.f_movedim(1, -1)?.f_flatten(2, 4)?, 2, &runs)?.f_unsqueeze(1)?;
+    let slices = unflatten(&stack(&runs, depth)?.f_flatten(0, 2)?, 1, &[pixels, groups])?.f_flatten(2, 4)?;
     Ok([
         unflatten(&slices, 1, &shape[3..])?.f_movedim(-1, 1)?,
         conv.weight.f_transpose(1, 2)?.f_flatten(1, 2)?,

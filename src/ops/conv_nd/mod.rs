@@ -7,6 +7,7 @@ pub mod epilogue;
 pub mod fused;
 mod lowering;
 mod options;
+pub mod stack;
 
 use check::ConvNdCall;
 use fused::Form;

@@ -156,6 +156,9 @@ table! {
         conv_batch_norm_depthwise_5 = conv_batch_norm(&[3, 12, 9, 15], 12, geometry(&[[5, 1, 2, 1]; 2], 12), "affine");
         conv_batch_norm_line = conv_batch_norm(&[3, 8, 40], 8, geometry(&[[3, 1, 1, 1]], 1), "affine gelu");
         conv_transpose_up = conv_transpose(&[2, 48, 7, 9], 40, geometry(&[[2, 2, 0, 1]; 2], 1), true);
+        conv_transpose_up_lines = conv_transpose(&[3, 72, 5, 9], 64, geometry(&[[3, 3, 0, 1], [2, 2, 0, 1]], 1), true);
+        conv_filter_bank_stride = conv(&[3, 2, 500], 20, geometry(&[[70, 3, 9, 1]], 1), "bias residual gelu");
+        conv_3d_dilated = conv(&[2, 8, 11, 3, 4], 8, geometry(&[[4, 2, 3, 2], [3, 1, 1, 1], [1, 1, 0, 1]], 1), "bias");
         conv_transpose_gaps = conv_transpose(&[2, 80, 5, 6], 80, geometry(&[[2, 3, 0, 1, 1], [3, 2, 1, 1, 1]], 2), true);
         conv_transpose_up_3d = conv_transpose(&[2, 16, 3, 4, 5], 8, geometry(&[[2, 2, 0, 1]; 3], 1), true);
         conv2d_filter_bank = conv2d(&[2, 1, 1, 900], 72, [1, 251], Default::default(), 1, "bias");
@@ -197,6 +200,8 @@ table! {
         depthwise_dilated = depthwise(&[2, 16, 24, 19], 1, [5, 5], window([1, 1], [4, 4], [2, 2]), true);
         depthwise_far_taps = depthwise(&[2, 11, 33, 33], 1, [3, 3], window([1, 1], [12, 12], [12, 12]), false);
         depthwise_1d_3 = conv(&[5, 6, 72], 6, geometry(&[[3, 1, 1, 1]], 6), "bias");
+        depthwise_1d_9 = conv(&[7, 5, 200], 5, geometry(&[[9, 1, 4, 1]], 5), "bias residual silu");
+        depthwise_row_5 = depthwise_same(&[3, 3, 19, 24], [1, 5], [1, 1]);
         depthwise_1d_31 = conv(&[9, 16, 150], 16, geometry(&[[31, 1, 15, 1]], 16), "bias");
         depthwise_3d_3 = conv(&[2, 12, 7, 10, 14], 12, geometry(&[[3, 1, 1, 1]; 3], 12), "bias");
         depthwise_3d_vectors = conv(&[2, 3, 9, 13, 24], 3, geometry(&[[3, 1, 0, 1], [3, 1, 2, 1], [3, 1, 1, 1]], 3), "bias relu6");

@@ -4,6 +4,8 @@
 mod patch;
 mod wgrad;
 
+use std::iter::successors;
+
 pub use patch::DirectConfig;
 use patch::{Job, RESIDENT_BLOCKS, Reading, Tile, chunk_counts, powers_up_to, share};
 use tch::{Kind, Tensor};
@@ -12,7 +14,7 @@ pub use wgrad::DirectWgrad;
 use super::{ConvProblem, Pass};
 use crate::Result;
 use crate::kernels::Fusion;
-use crate::kernels::sizes::{ceil_div, small};
+use crate::kernels::sizes::{TUNED_SMS, ceil_div, small};
 use crate::kernels::target::{Target, scratch};
 use crate::sys::abi::conv::{DirectParams, Epilogue, Image, MAX_SIDE, MAX_UNITS, WARP_PIXELS, WARPS};
 use crate::tensor::layout::Layout;
@@ -94,9 +96,14 @@ impl<'a> DirectPass<'a> {
                     if fits { reading.stage_bytes(conv, tile, block_bundles * chunks) } else { i64::MAX }
                 };
                 let most = WARPS / (block_bundles * block_filter_tiles) * WARP_PIXELS;
-                all.extend(
-                    reading.candidates(conv, most, stage_bytes).map(|tile| DirectConfig { job, tile }),
-                );
+                // Smaller tiles leave warps idle, which only pays while SMs are idle too.
+                let pixels = reading.sizes[0] * reading.positions[0] * reading.positions[1];
+                let has_idle_sms = |tile: i64| pixels.saturating_mul(job.sharers(conv)) < tile * TUNED_SMS;
+                let halved = |&tile: &i64| (tile > WARP_PIXELS && has_idle_sms(tile)).then_some(tile / 2);
+                let tiles: Vec<_> =
+                    successors(Some(most), halved).flat_map(|most| reading.candidates(conv, most, stage_bytes)).collect();
+                let new = tiles.iter().enumerate().filter(|&(i, tile)| !tiles[..i].contains(tile));
+                all.extend(new.map(|(_, &tile)| DirectConfig { job, tile }));
             }
         }
         all.retain(|&config| DirectPass::new(conv, config).packed_words() < 1 << 26);

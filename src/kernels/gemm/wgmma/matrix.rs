@@ -77,10 +77,17 @@ impl Matrix {
             .then(|| Self { tensor: TmaTensor { strides, ..Default::default() }, ..Self::default() })
     }
 
-    /// Rows that are not evenly spaced go out as the positions of a window.
+    /// Rows that are not evenly spaced go out as the positions of a window. Their columns may lie in runs of whole lines.
     pub fn output(out: &Output, batch: [i64; 2], bytes: i64) -> Option<Self> {
-        let (columns, count) = (out.n.single()?, out.m.count());
-        if let Some(rows) = out.m.single() {
+        let (Index([run, runs, rest]), count) = (out.n.merged(), out.m.count());
+        let has_lines = run.size * bytes % LINE_BYTES == 0 && runs.stride > run.size && runs.stride * bytes % 16 == 0;
+        let is_interleaved = [out.m.0[0].stride, out.m.0[1].stride] == [run.size, runs.size * runs.stride];
+        if rest.size > 1 || runs.size > 1 && !(has_lines && is_interleaved) {
+            return None;
+        }
+        // To TMA, the gaps between the runs are columns too.
+        let columns = Digit::new(run.size + (runs.size - 1) * runs.stride, run.stride);
+        if let Some(rows) = out.m.single().filter(|_| runs.size == 1) {
             let [inner, outer] = [0, 1].map(|i| Digit::new(batch[i], out.batch[i]));
             return Some(Self {
                 by_batch: [1; 2],
@@ -90,6 +97,7 @@ impl Matrix {
         let [x, y, samples] = out.m.0;
         let mut matrix = Self::new([columns, x, y, samples], count, bytes).filter(|_| batch == [1; 2])?;
         (matrix.tensor.is_im2col, matrix.tensor.steps) = (1, [1; 2]);
+        (matrix.run, matrix.gap) = (Divisor::new(run.size), (runs.stride - run.size).max(0) as i32);
         Some(Self { positions: [x, y].map(|digit| Divisor::new(digit.size)), ..matrix })
     }
 }

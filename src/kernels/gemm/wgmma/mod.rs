@@ -238,6 +238,7 @@ impl WgmmaConfig {
         let (mut params, schedule) = (self.params, self.params.schedule);
         (params.a.tensor.data, params.b.tensor.data) =
             if self.is_swapped { (data.b, data.a) } else { (data.a, data.b) };
+        params.loads_early = data.loads_early.into();
         // The blocks decide the order of the sums, which is the same on any share of a card.
         let sms = if self.has_sums { TUNED_SMS } else { data.target.card.sms.into() };
         let blocks = (sms / self.block_multiple).max(1) * self.block_multiple;
