@@ -42,8 +42,8 @@ struct Options {
 /// The seconds that tch and we take, forward and in training.
 type Seconds = [[f64; 2]; 2];
 
-/// Prints the case's rows.
-fn run(case: &Case, device: Device, ceilings: &Ceilings, options: &Options) -> Result<Seconds> {
+/// Prints the case's rows. Without `ceilings`, it only times our side.
+fn run(case: &Case, device: Device, ceilings: Option<&Ceilings>, options: &Options) -> Result<Seconds> {
     tch::manual_seed(0);
     let _tf32 = case.allows_tf32.then(|| Tf32::ON.enter()).transpose()?;
     let inputs = (case.inputs)(device);
@@ -68,9 +68,13 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings, options: &Options) -> R
     let (inspector, mut seconds) =
         (options.force.iter().fold(Inspector::new(), Inspector::force), [[f64::NAN; 2]; 2]);
     for ((mode, step, moved, passes), seconds) in modes.into_iter().zip(&mut seconds) {
+        let time_ours = || measure(device, || step(&case.ours));
+        let Some(ceilings) = ceilings else {
+            seconds[1] = time_ours()?.seconds;
+            continue;
+        };
         let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
             measure(device, || step(&case.builtin))?;
-        let time_ours = || measure(device, || step(&case.ours));
         let timed = if options.force.is_empty() {
             time_ours()
         } else {
@@ -107,13 +111,22 @@ fn run(case: &Case, device: Device, ceilings: &Ceilings, options: &Options) -> R
 }
 
 /// Its row of the summary.
-fn run_sweep(name: &str, cases: &[Case], run: impl Fn(&Case) -> Result<Seconds>) -> Result<String> {
-    let (mut against_tch, mut against_rounded) = ([vec![], vec![]], vec![]);
+fn run_sweep(
+    name: &str,
+    cases: &[Case],
+    device: Device,
+    ceilings: &Ceilings,
+    options: &Options,
+) -> Result<String> {
+    let (mut against_tch, mut against_rounded) = ([vec![], vec![]], [vec![], vec![]]);
     for case in cases {
-        let seconds = run(case)?;
+        let seconds = run(case, device, Some(ceilings), options)?;
         against_tch.iter_mut().zip(seconds).for_each(|(ratios, [theirs, ours])| ratios.push(theirs / ours));
         if let Some(rounded) = &case.rounded {
-            against_rounded.push(run(rounded)?[1][1] / seconds[1][1]);
+            let times = run(rounded, device, None, options)?;
+            let ratios = [0, 1].map(|mode| times[mode][1] / seconds[mode][1]);
+            println!("| The same with rounded sizes | | | | {:.2}x, {:.2}x | | | | |", ratios[0], ratios[1]);
+            against_rounded.iter_mut().zip(ratios).for_each(|(all, ratio)| all.push(ratio));
         }
     }
     let worst = |ratios: Vec<f64>| {
@@ -123,7 +136,11 @@ fn run_sweep(name: &str, cases: &[Case], run: impl Fn(&Case) -> Result<Seconds>)
         let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / cases.len() as f64).exp();
         format!("{mean:.2}x | {}", worst(ratios))
     });
-    Ok(format!("| {name} | {} | {forward} | {train} | {} |\n", cases.len(), worst(against_rounded)))
+    Ok(format!(
+        "| {name} | {} | {forward} | {train} | {} |\n",
+        cases.len(),
+        against_rounded.map(worst).join(", ")
+    ))
 }
 
 /// The host's cost of one call, which is all that matters for a tiny tensor.
@@ -160,14 +177,14 @@ fn main() -> Result<()> {
     println!("{device:?}: {ceilings}\n");
     println!("| Case | Mode | tch µs | Ours µs | Ratio | Of floor | tch MB | Ours MB | Error |");
     println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
-    cases.iter().try_for_each(|case| run(case, device, &ceilings, &options).map(drop))?;
+    cases.iter().try_for_each(|case| run(case, device, Some(&ceilings), &options).map(drop))?;
     let summary = sweeps
         .iter()
-        .map(|(name, cases)| run_sweep(name, cases, |case| run(case, device, &ceilings, &options)))
+        .map(|(name, cases)| run_sweep(name, cases, device, &ceilings, &options))
         .collect::<Result<String>>()?;
     if !summary.is_empty() {
         println!(
-            "\n| Sweep | Layers | Forward, geometric mean | Worst | Training | Worst | Worst against rounded sizes |"
+            "\n| Sweep | Layers | Forward, geometric mean | Worst | Training | Worst | Worst against rounded sizes, forward and training |"
         );
         print!("|---|--:|--:|--:|--:|--:|--:|\n{summary}");
     }

@@ -157,8 +157,9 @@ struct StencilNhwcParams {
 };
 TCH_OPS_LAUNCHER(depthwise_stencil_nhwc, StencilNhwcParams);
 
-// A kernel has up to `kLineReach` taps on either side of its middle. In a *round* a lane has `kLineAhead` vectors.
-constexpr int kLineWarps = 4, kLineBlocks = 6, kLineReach = 4, kLineAhead = 4;
+// A kernel has up to `kLineReach` taps on either side of its middle. In a *round* a lane has `kLineAhead`
+// vectors.
+constexpr int kLineWarps = 4, kLineBlocks = 5, kLineReach = 4, kLineAhead = 4;
 
 struct LineTiling {
   Divisor columns, rows;     // the digits of a vector. What is left is the sample
@@ -207,16 +208,11 @@ struct ToeplitzParams {
 TCH_OPS_LAUNCHER(depthwise_toeplitz, ToeplitzParams);
 
 constexpr int kToeplitzNhwcThreads = 256, kToeplitzNhwcBlocks = 3;
-// The floats after each row of results, which put rows that lie four apart on different banks.
-constexpr int kToeplitzNhwcResultPadding = 2;
 
-// A rectangle of halves in each plane: its even rows, and then its odd ones. Distances are in bytes.
+// A rectangle of halves in each plane. Distances are in bytes.
 struct PlaneBox {
   int32_t start, pitch;
-  int32_t odd;    // from an even row to the next row
   Divisor quads;  // of columns, in a row
-
-  __device__ int row(uint32_t y) const { return start + y / 2 * pitch + y % 2 * odd; }
 };
 
 // An *octet* is eight columns. Results a dilation apart are a *phase*.
@@ -230,7 +226,7 @@ struct ToeplitzNhwcTiling {
   int32_t top, left;             // from a result to its first tap
   int32_t across, reach;         // in octets: a task's width, and the window's that each meets at once
   int32_t vector_bits;           // a block has 8 << vector_bits channels
-  int32_t plane_bytes, table_bytes;
+  int32_t plane_bytes, table_bytes, result_pitch;
   uint32_t tasks;
 };
 

@@ -127,8 +127,8 @@ struct WgmmaParams {
   Epilogue epilogue;
   TileSchedule schedule;
   Divisor lines_per_tap, taps_across, batch_across;
-  // Unless null, it gets pairs of f64 as [split][N]: the sums of the results and of their squares. The band
-  // is then 1, and a split is the blocks that have one tile of each column.
+  // Unless null, it gets pairs of f64 as [split][N]: the sums of the results and of their squares. The
+  // epilogue is then empty, the band 1, and a split is the blocks that have one tile of each column.
   void* sums;
   int32_t taps_in_mn, k_tiles, tile_m, tile_n;
   int32_t is_wide;    // whether the output has the accumulator's type

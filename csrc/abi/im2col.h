@@ -26,7 +26,8 @@ struct Col2imParams {
 };
 TCH_OPS_LAUNCHER(col2im, Col2imParams);
 
-// Here the image is [sample][outer][slice][inner][run], and the stack [sample][window][outer][inner][tap][run].
+// Here the image is [sample][outer][slice][inner][run], and the stack
+// [sample][window][outer][inner][tap][run].
 struct StackParams {
   void *image, *stack;
   int64_t samples, outer, inner, run;

@@ -13,8 +13,11 @@ constexpr int kMaxHalo = 16;
 struct Volume {
   int64_t batch;
   int32_t depth, height, width, z_taps;
+  // From one row to the next, in all planes. Wgrad needs zeros after the input's rows; else any values may
+  // follow.
+  int32_t pitch;
 
-  __host__ __device__ int64_t slice_size() const { return int64_t(height) * width; }
+  __host__ __device__ int64_t slice_size() const { return int64_t(height) * pitch; }
   __host__ __device__ int64_t size() const { return depth * slice_size(); }
   __host__ __device__ int taps() const { return 9 * z_taps; }
 };
@@ -105,13 +108,13 @@ constexpr int kMaxMmaHalo = 15;
 enum class Loads : int32_t { Scalar, Vector, Mma };
 
 // The forward pass keeps three *column sums* per pixel, one for each column of taps. Between kernels they are
-// stored as [slot][column][sample][row][width rounded up to 4].
+// stored as [split][slot][column][sample][row][pitch rounded up to 4]. A *split* is a range of the channels.
 struct GroupParams {
   Volume volume;
   Planes input;
   Weights weights;
   float* column_sums;
-  int32_t channels;
+  int32_t channels, split_channels;
   int32_t dilations[kGroupSlots], halo;
   Loads loads;
 };
@@ -131,9 +134,12 @@ struct LayerParams {
   Volume volume;
   Planes input, output;
   Weights weights;
-  float* column_sums;  // may be null
+  float* column_sums;  // of so many `splits`, which may be 0
   const void* bias;    // may be null
-  int32_t channels, slots, dilation, relu;
+  int32_t splits, channels, slots, dilation, relu;
+  // Whether the next launch may start early. That suits a chain of short layers; larger blocks would crowd on
+  // the SMs that are free first.
+  int32_t starts_next;
   Chains chains;
   Loads loads;
 };

@@ -31,6 +31,7 @@ struct Tiling {
   double inverse_count;
   Schedule schedule;
   int32_t splits, vector;
+  int32_t lead;     // of the prefetches, in a thread's steps; 0 for none
   int32_t sharers;  // of a channel's partial sums, where a launch of its own adds them
   Grid grid;
 

@@ -7,17 +7,26 @@
 
 namespace tch_ops::shift {
 
-// Both tensors are dense.
+// A dense tensor that has every so-manyth row and column of an image.
+struct Sampled {
+  void* data;
+  Divisor height, width, spacing_y, spacing_x;
+
+  __device__ int64_t pixels() const { return int64_t(height.divisor) * width.divisor; }
+  bool is_strided() const { return spacing_y.divisor > 1 || spacing_x.divisor > 1; }
+};
+
+// The widest that the tiled kernel stages.
+constexpr int kMoveHalo = 2;
+
 struct MoveParams {
-  const void* source;
-  void* target;
+  Sampled source, target;
   const int64_t* distances;
   int64_t batch;
-  int32_t channels, height, width, border_y, border_x, is_nhwc, is_adjoint;
-  int32_t tile_rows, tile_columns;  // of the tiled kernel; 0 for the other
+  Divisor channels;
+  int32_t height, width, border_y, border_x, is_nhwc, is_adjoint;
+  int32_t tile_rows, tile_columns;  // of the target, in the tiled kernel; 0 for the other
   int32_t vector;
-  // The digits of a thread. A *run* is a plane, or a row where that is too large; its vectors may span rows.
-  Divisor by_channels, by_vectors, by_runs, by_columns;
 };
 TCH_OPS_LAUNCHER(shift_move, MoveParams);
 

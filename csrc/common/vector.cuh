@@ -40,6 +40,13 @@ __device__ void store(T* target, const Vector<T, N>& vector) {
   }
 }
 
+// One instruction for certain. Where nvcc merges the stores of several branches, it can split a plain one
+// into words.
+template <int N, class T>
+__device__ void store_global(T* target, const Vector<T, N>& vector) {
+  store_if(true, target, vector);
+}
+
 // For results that would otherwise push an input out of L2 before its next use.
 template <int N, class T>
 __device__ void store_streaming(T* target, const Vector<T, N>& vector) {

@@ -2,6 +2,8 @@
 // each vector.
 #pragma once
 
+#include <initializer_list>
+
 #include "abi/activation.h"
 #include "common/element.cuh"
 
@@ -18,20 +20,23 @@ __device__ A relu6(A y) {
   return y > 6 ? 6 : relu(y);
 }
 
-template <class A>
-__device__ A normal_density(A y) {
-  return A(0.39894228040143268) * quick_exp(A(-0.5) * y * y);
+__device__ inline double normal_density(double y) { return 0.39894228040143268 * exp(-0.5 * y * y); }
+__device__ inline float normal_density(float y) {
+  return quick_exp2(fmaf(-0.72134752f * y, y, -1.32574806f));
 }
 
 __device__ inline double normal_distribution(double y) { return 0.5 + 0.5 * erf(y * 0.70710678118654752); }
 
-// Abramowitz and Stegun's 26.2.17, which is within 7.5e-8. It takes half of erf's instructions, and shares
-// its exponential with the slope.
+// The tail's logarithm as a polynomial, which falls for ever. It is fitted to within 5e-8, and up to 6 to
+// within 0.2% of the tail. That takes half of erf's instructions.
 __device__ inline float normal_distribution(float y) {
-  const float t = quick_inverse(1 + 0.2316419f * fabsf(y));
-  const float tail =
-      normal_density(y) * t *
-      (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+  const float t = fabsf(y);
+  float power = -9.87445901e-7f;
+#pragma unroll
+  for (const float term : {1.7230268e-5f, -8.33168742e-5f, -3.73171089e-4f, 7.34728668e-3f, -5.26694804e-2f,
+                           -0.459160656f, -1.15110934f, -1.f})
+    power = fmaf(power, t, term);
+  const float tail = quick_exp2(power);
   return y < 0 ? tail : 1 - tail;
 }
 

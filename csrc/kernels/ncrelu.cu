@@ -22,7 +22,7 @@ __global__ void ncrelu_kernel(const __grid_constant__ NcreluParams p) {
     auto sum = widen(load<N>(first)), second = widen(load<N>(first + p.inner));
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] = (x[i] < 0 ? 0 : sum[i]) + (x[i] >= 0 ? 0 : second[i]);
-    store(single, narrow<T>(sum));
+    store_global(single, narrow<T>(sum));
   } else {
     auto positive = widen(p.single == p.x ? stored : load<N>(single)), negative = positive;
 #pragma unroll
@@ -30,8 +30,8 @@ __global__ void ncrelu_kernel(const __grid_constant__ NcreluParams p) {
       if (x[i] < 0) positive[i] = 0;
       if (x[i] >= 0) negative[i] = 0;
     }
-    store(first, narrow<T>(positive));
-    store(first + p.inner, narrow<T>(negative));
+    store_global(first, narrow<T>(positive));
+    store_global(first + p.inner, narrow<T>(negative));
   }
 }
 

@@ -116,22 +116,24 @@ __device__ __forceinline__ void wgmma(float (&acc)[N], uint64_t a, uint64_t b, i
   }
 }
 
-// The same for halves, with each warp's rows of `a` in registers as `mma` takes them.
+// The same with each warp's rows of `a` in registers as `mma` takes them.
 template <class T, bool MnMajorB>
 __device__ __forceinline__ void wgmma(float (&acc)[128], const Vector<uint32_t, 4>& a, uint64_t b, int adds) {
-#define TCH_OPS_WGMMA_FROM_REGISTERS(type)                                                                 \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32." type \
-               "." type " {" TCH_OPS_NAMES_256 "}, {%128, %129, %130, %131}, %132, p, 1, 1, %134; }"       \
-               : TCH_OPS_ACC_256(0)                                                                        \
+#define TCH_OPS_WGMMA_FROM_REGISTERS(types, rest)                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256" types \
+               " {" TCH_OPS_NAMES_256 "}, {%128, %129, %130, %131}, %132, p, 1, 1" rest "; }"       \
+               : TCH_OPS_ACC_256(0)                                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(int(MnMajorB)))
-  if constexpr (std::is_same_v<T, __half>) {
-    TCH_OPS_WGMMA_FROM_REGISTERS("f16");
+  if constexpr (std::is_same_v<T, float>) {
+    TCH_OPS_WGMMA_FROM_REGISTERS("k8.f32.tf32.tf32", "");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    TCH_OPS_WGMMA_FROM_REGISTERS("k16.f32.f16.f16", ", %134");
   } else {
-    TCH_OPS_WGMMA_FROM_REGISTERS("bf16");
+    TCH_OPS_WGMMA_FROM_REGISTERS("k16.f32.bf16.bf16", ", %134");
   }
 }
 
-// And for TF32.
+// And for 64 columns of TF32.
 __device__ inline void wgmma_tf32(float (&acc)[32], const Vector<uint32_t, 4>& a, uint64_t b, int adds) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 "

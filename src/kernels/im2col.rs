@@ -119,7 +119,10 @@ impl Problem for StackProblem {
     type Config = StackConfig;
 
     fn configs(&self, list: &mut Configs<StackConfig>) {
-        list.offer(self.alignment.vectors(self.kind, self.run).map(StackConfig), "the widest vector that a run allows");
+        list.offer(
+            self.alignment.vectors(self.kind, self.run).map(StackConfig),
+            "the widest vector that a run allows",
+        );
     }
 }
 

@@ -18,7 +18,8 @@ use crate::tensor::check::accumulator;
 struct IrnnProblem {
     kind: Kind,
     sides: [i32; 2],
-    alignment: Alignment,
+    /// The widest vector at whose alignment each direction of each sample starts, in all tensors.
+    vector: i64,
     is_backward: bool,
 }
 
@@ -47,22 +48,33 @@ impl Problem for IrnnProblem {
 
     fn configs(&self, list: &mut Configs<IrnnConfig>) {
         let vector = 16 / bytes_of(self.kind);
-        let is_aligned = self.alignment.vector(self.kind, self.sides[1].into()) == vector;
+        let is_aligned = self.vector == vector;
+        let suits_rows = i64::from(self.sides[1]) % vector == 0 || self.sides[1] >= 32;
         if list.admits(
             "irnn vectors",
-            [(self.kind != Kind::Double, "halves or f32"), (is_aligned, "aligned rows of whole 16 bytes")],
+            [
+                (self.kind != Kind::Double, "halves or f32"),
+                (is_aligned, "aligned samples of whole 16 bytes"),
+                (suits_rows, "rows of whole 16 bytes, or of 32 pixels or more"),
+            ],
         ) {
-            list.offer([self.config(vector)], "the rows are whole vectors");
+            list.offer([self.config(vector)], "a row lies alike in the vectors of all tensors");
         }
         list.offer([self.config(1)], "it takes any width");
     }
 }
 
 impl IrnnProblem {
+    fn new(shape: Shape, kind: Kind, alignment: Alignment, is_backward: bool) -> Self {
+        let sample = [shape.channels, shape.height, shape.width].map(i64::from).into_iter().product();
+        Self { kind, sides: [shape.height, shape.width], vector: alignment.vector(kind, sample), is_backward }
+    }
+
     fn config(&self, vector: i64) -> IrnnConfig {
         let [height, width] = self.sides.map(i64::from);
+        let reach = if width % vector == 0 { width } else { width + vector - 1 };
         let (down, across) =
-            (ceil_div(height, TILE_ROWS), ceil_div(width, if vector == 1 { 32 } else { 8 * vector }));
+            (ceil_div(height, TILE_ROWS), ceil_div(reach, if vector == 1 { 32 } else { 8 * vector }));
         let tiles = if self.is_backward { [across, down] } else { [across.max(down); 2] };
         let [horizontal, vertical] = tiles.map(|tiles| self.scan(tiles, vector));
         IrnnConfig { vector: vector as i32, horizontal, vertical }
@@ -78,9 +90,14 @@ impl IrnnProblem {
             BACKWARD_STAGES
         };
         let stages = tiles.min(most);
+        let [height, width] = self.sides.map(i64::from);
+        let is_skewed = width % vector != 0;
         // With more warps than this on an SM, their strips push each other out of L2. Found by a sweep on an H200.
         let resident_warps = match (self.is_backward, tiles <= 16) {
             _ if vector == 1 => 6,
+            _ if is_skewed && vector == 8 => 10,
+            _ if is_skewed && height * width < 1 << 15 => 8,
+            _ if is_skewed => 5,
             (false, true) => 7,
             (false, false) => 6,
             (true, true) => 5,
@@ -105,12 +122,7 @@ fn contiguous([a, b, c]: [&Tensor; 3]) -> Result<[Tensor; 3]> {
 pub fn forward(shape: Shape, inputs: [&Tensor; 3], output: &Tensor) -> Result<()> {
     let (inputs, kind, target) = (contiguous(inputs)?, output.f_kind()?, Target::of(output)?);
     let [x, weight, bias, output] = [&inputs[0], &inputs[1], &inputs[2], output].map(Tensor::data_ptr);
-    let config = choose(&IrnnProblem {
-        kind,
-        sides: [shape.height, shape.width],
-        alignment: Alignment::of([x, output]),
-        is_backward: false,
-    })?;
+    let config = choose(&IrnnProblem::new(shape, kind, Alignment::of([x, output]), false))?;
     // SAFETY: all are contiguous, and their shapes were checked.
     unsafe {
         ForwardParams { shape, x, weight, bias, output, vector: config.vector, scan: config.horizontal }
@@ -124,9 +136,9 @@ pub fn backward(shape: Shape, inputs: [&Tensor; 3], gradients: [Option<Tensor>; 
     let [grad, output, weight] = inputs.each_ref().map(Tensor::data_ptr);
     let [x_gradient, weight_gradient, bias_gradient] =
         gradients.each_ref().map(|gradient| address(gradient.as_ref()));
-    let (sides, alignment) = ([shape.height, shape.width], Alignment::of([grad, output, x_gradient]));
+    let alignment = Alignment::of([grad, output, x_gradient]);
     let IrnnConfig { vector, horizontal, vertical } =
-        *choose(&IrnnProblem { kind, sides, alignment, is_backward: true })?;
+        *choose(&IrnnProblem::new(shape, kind, alignment, true))?;
 
     // Tiny planes share their partial sums, which would otherwise outgrow the input.
     let [height, width, channels] = [shape.height, shape.width, shape.channels].map(i64::from);

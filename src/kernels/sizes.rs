@@ -66,9 +66,9 @@ pub fn describe_window<const N: usize>(axes: [Axis; N]) -> String {
 }
 
 /// How many threads share the `count` partial sums of each result, in `csrc/common/partial_sums.cuh`. Each takes about
-/// four, until the card is full or a warp would read less than a sector.
+/// four, until the card is full. A warp reads whole sectors, unless there is so little that only latency counts.
 pub fn partial_sum_sharers(results: i64, count: i64) -> i32 {
-    let most = if results < 8 { 256 } else { 32 };
+    let most = if results < 8 || results.saturating_mul(count) <= 1 << 17 { 256 } else { 32 };
     let mut sharers = 1;
     while sharers < most && 4 * sharers < count && results * sharers < 1024 * TUNED_SMS {
         sharers *= 2;

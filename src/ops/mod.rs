@@ -138,6 +138,7 @@ operators! {
     shift::Shift<false>,
     shift::Shift<true>,
     shift::conv::ShiftConv,
+    shift::conv::InputGradient,
     shift::conv::WeightGradient,
 }
 

@@ -92,6 +92,10 @@ fn the_manual_lists_each_kind_of_config_and_some_row_chooses_it() {
             explanation.choices().for_each(|choice| _ = unchosen.remove(kind_of(choice.config())));
         }
     }
+    let large = cases::matmul(&[2048, 2048], &[2048, 2048]);
+    let simulation = Inspector::new().simulate(Gpu::H100, Tf32::ON);
+    let explanation = simulation.run(|| (large.call)(&on_meta(&large, F32).0)).unwrap().1;
+    explanation.choices().for_each(|choice| _ = unchosen.remove(kind_of(choice.config())));
     assert!(unchosen.is_empty(), "no row chooses {unchosen:?}");
 }
 

@@ -155,7 +155,8 @@ fn each_config_is_exact_over_many_tiles(#[case] mnk: [i64; 3]) {
     }
 }
 
-/// The same for convolutions: the teams and stages of `conv halo`, and the strips of `depthwise rolling`.
+/// The same for convolutions: the teams and stages of `conv halo`, the strips of `depthwise rolling`, the tasks that a block
+/// prefetches, and the GEMMs that load while the one before them still runs.
 #[rstest]
 #[case::halo(cases::conv2d_same(&[40, 72, 27, 43], 72, 3, 1, 1))]
 #[case::halo_few_filters(cases::conv2d_same(&[50, 24, 33, 40], 16, 3, 1, 1))]
@@ -163,6 +164,10 @@ fn each_config_is_exact_over_many_tiles(#[case] mnk: [i64; 3]) {
 #[case::rolling_phases(cases::depthwise(&[70, 42, 17, 30], 1, [3, 3], cases::window([1, 1], [3, 2], [3, 2]), true))]
 #[case::rolling_gated(cases::conv(&[90, 200, 9, 30], 200, geometry(&[[3, 1, 1, 1]; 2], 200), "bias relu6"))]
 #[case::rolling_7(cases::depthwise(&[70, 74, 13, 30], 1, [7, 7], cases::window([1, 1], [1, 8], [1, 1]), true))]
+#[case::line(cases::conv(&[40, 3, 4104], 3, geometry(&[[5, 1, 2, 1]], 3), "bias"))]
+#[case::stride_7(cases::depthwise_same(&[60, 40, 29, 30], [7, 7], [2, 2]))]
+#[case::phases(cases::conv2d_same(&[40, 72, 27, 43], 72, 3, 2, 1))]
+#[case::upsampling(cases::conv_transpose(&[30, 72, 27, 43], 32, geometry(&[[2, 2, 0, 1]; 2], 1), true))]
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn each_config_of_a_convolution_is_exact_over_many_tiles(#[case] case: Case) {
     let _gpu = share_gpu();

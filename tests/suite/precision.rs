@@ -1,13 +1,17 @@
-//! TF32, and values that are not finite, in the kernels under `matmul`, `conv2d` and `shift_conv2d`.
+//! TF32, and values that are not finite, in the kernels under `matmul`, `conv2d` and `shift_conv2d`; and the
+//! activations' approximations.
 
 use rstest::rstest;
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 use tch_ops::cuda::Tf32;
+use tch_ops::{Activation, BatchNormActOptions};
 
 use crate::cases::{self, Case};
 use crate::generic::{LAYOUTS, arranged};
-use crate::support::{CUDA, as_f64, assert_close, assert_within, own_gpu, random, share_gpu};
+use crate::support::{
+    CUDA, as_f64, assert_close, assert_within, expand, leaf, on_each_device, own_gpu, random, share_gpu,
+};
 
 /// Just below 1 + 2^-10, which TF32 holds: rounding adds 2^-13 to each operand, and cutting off would take 7 times that.
 /// Smaller products never reach the tensor cores.
@@ -104,4 +108,24 @@ fn an_f32_product_keeps_infinities_to_their_rows_and_columns() {
     // Each value counts by itself, whatever the size of the others.
     let marked = |tensor: &Tensor| as_f64(tensor).asinh().nan_to_num(3.0, 2.0, -2.0);
     assert_within("product", &marked(&got), &marked(&expected.to_kind(Kind::Float)), 2e-8);
+}
+
+/// A norm that changes nothing leaves only its activation. Each value counts by itself, also far out in the tail.
+#[expand(on_each_device)]
+#[rstest]
+fn gelu_and_its_slope_are_exact_to_f32(device: Device) {
+    let far = Tensor::from_slice(&[-1e30f32, -1e4, 1e4, 1e30]);
+    let x = Tensor::cat(&[Tensor::linspace(-20, 20, 40_001, (Kind::Float, Device::Cpu)), far], 0)
+        .view([1, 1, -1]);
+    let (ours, exact) = (leaf(&x.to(device)), leaf(&as_f64(&x)));
+    let [mean, var] = [0.0f32, 1.0].map(|value| Tensor::from_slice(&[value]).to(device));
+    let options =
+        BatchNormActOptions::default().statistics(&mean, &var).eps(0.0).activation(Activation::Gelu);
+    let got = tch_ops::batch_norm_act(&ours, None, None, None, options).0;
+    let expected = exact.gelu("none");
+    [&got, &expected].into_iter().for_each(|y| y.sum(None).backward());
+    let worst = |got: &Tensor, expected: &Tensor| {
+        ((as_f64(got) - expected).abs() / (expected.abs() + 1)).max().double_value(&[])
+    };
+    assert!(worst(&got, &expected) < 4e-7 && worst(&ours.grad(), &exact.grad()) < 4e-7);
 }

@@ -69,17 +69,19 @@ __global__ __launch_bounds__(kThreads, N == 8 ? 2 : 3) void gather_kernel(const 
 #pragma unroll 1
   for (uint32_t index = share.first * blockDim.y + threadIdx.y; index < end; index += blockDim.y) {
     const Place<kRows> own(t, index);
-    // In NCHW each thread calls a sector of a later round into L2, or a tap would wait for memory once in a row.
-    if (const uint32_t later = index + 2 * blockDim.y - threadIdx.y % kChannels;
-        N == 1 && !p.is_nhwc && later < end && p.multiplier == 1) {
-      const Place<kRows> next(t, later);
-      const int y = next.y * along_y.scale, x = next.x * along_x.scale;
-      if (p.source.has(y, x) && next.z < p.source.depth)
-        prefetch(source + p.source.offset(next.sample, min(first + threadIdx.y % kChannels, channels - 1), next.z, y, x));
-    }
     int first_z, first_y, first_x;
-    const int first_kz = along_z.first_tap(own.z, first_z), first_ky = along_y.first_tap(own.y, first_y),
-              first_kx = along_x.first_tap(own.x, first_x);
+    const int first_kz = along_z.first_tap(own.z, first_z);
+    int first_ky = along_y.first_tap(own.y, first_y), first_kx = along_x.first_tap(own.x, first_x);
+    // A kernel that is larger than the image lies mostly in the padding.
+    const bool skips = N == 1 && p.x.kernel > kAhead;
+    auto skip_padding = [](const Reach& along, int& tap, int& pixel, uint32_t size) {
+#pragma unroll 1
+      while (tap < along.kernel && pixel >= size) tap += along.tap_step, pixel += along.source_step;
+    };
+    if (skips) {
+      skip_padding(along_y, first_ky, first_y, p.source.height);
+      skip_padding(along_x, first_kx, first_x, p.source.width);
+    }
     Vector<float, kChannels> accumulators[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) accumulators[r] = load<kChannels>(staged + taps * width);
@@ -102,13 +104,17 @@ __global__ __launch_bounds__(kThreads, N == 8 ? 2 : 3) void gather_kernel(const 
 #pragma unroll 1
         for (int ky = first_ky, y = first_y; ky < p.y.kernel;
              ky += along_y.tap_step, y += along_y.source_step) {
-          if (kRows == 1 && unsigned(y) >= p.source.height) continue;
+          if (kRows == 1 && unsigned(y) >= p.source.height) {
+            if (skips) break;
+            continue;
+          }
           const uint32_t row = settled(p.source.offset(own.sample, 0, z, y, 0));
           const uint32_t first_tap =
               settled(uint32_t(((copy * p.z.kernel + kz) * p.y.kernel + ky) * p.x.kernel));
 #pragma unroll 1
           for (int kx = first_kx, x = first_x; kx < p.x.kernel;
                kx += kAhead * along_x.tap_step, x += kAhead * along_x.source_step) {
+            if (skips && unsigned(x) >= p.source.width) break;
             Vector<T, kChannels> pixels[kAhead][kRows];
             bool is_inside[kAhead];
 #pragma unroll

@@ -1,7 +1,7 @@
 // Depthwise kernels of one short row in NCHW, at stride 1 and with rows that keep their width.
 //
-// Tile:   A warp has one channel. A lane takes 16 bytes of results at a time, and `kAhead` of those in a round.
-// Loads:  Each lane, straight from global memory: its vector, and four elements on either side, which L1 serves.
+// Tile:   A warp has one channel. A lane has `kAhead` vectors of 16 bytes in each round.
+// Loads:  Each lane, straight from global memory: its vectors, and through L1 four elements on either side.
 // Math:   FFMA, with the channel's weights, or in wgrad an accumulator for each tap, in registers.
 // Shared: None.
 // Bound:  Memory.
@@ -44,7 +44,7 @@ struct Window {
     right = load_if<kReach>(exists && column + 1 < t.columns.divisor, source + kWidth<T>);
   }
 
-  // Calls `meet(column, tap, value)` for each product. The middle tap is `kReach`, whatever the kernel's size.
+  // Calls `meet(column, tap, value)` for each product. The middle tap is always `kReach`.
   template <class Meet>
   __device__ __forceinline__ void run(int reach, Meet&& meet) const {
     const auto before = widen(left), after = widen(right);
@@ -53,7 +53,10 @@ struct Window {
 #pragma unroll
       for (int c = 0; c < kWidth<T>; ++c) {
         const int at = c + distance;
-        meet(c, kReach + distance, at < 0 ? before[at + kReach] : at < kWidth<T> ? own[at] : after[at - kWidth<T>]);
+        meet(c, kReach + distance,
+             at < 0           ? before[at + kReach]
+             : at < kWidth<T> ? own[at]
+                              : after[at - kWidth<T>]);
       }
     };
     run_tap(0);
@@ -74,14 +77,16 @@ __device__ __forceinline__ void for_rounds(const Conv& p, const Tiling& t, const
   for (uint32_t round = share.first; round < share.end; ++round) {
     Window<T> windows[kAhead];
 #pragma unroll
-    for (int k = 0; k < kAhead; ++k) windows[k].fetch(p, t, source, (round * kAhead + k) * 32 + threadIdx.x % 32);
+    for (int k = 0; k < kAhead; ++k)
+      windows[k].fetch(p, t, source, (round * kAhead + k) * 32 + threadIdx.x % 32);
     work(windows);
   }
 }
 
 template <class T>
-__global__ __launch_bounds__(32 * kLineWarps, kLineBlocks) void line_kernel(const __grid_constant__ Conv p,
-                                                                            const __grid_constant__ Tiling t) {
+__global__ __launch_bounds__(32 * kLineWarps,
+                             kLineBlocks) void line_kernel(const __grid_constant__ Conv p,
+                                                           const __grid_constant__ Tiling t) {
   const PairedStart paired(p);
   const Warp own(p);
   if (own.split >= p.splits) return;
@@ -106,8 +111,9 @@ __global__ __launch_bounds__(32 * kLineWarps, kLineBlocks) void line_kernel(cons
 }
 
 template <class T>
-__global__ __launch_bounds__(32 * kLineWarps, kLineBlocks) void line_wgrad_kernel(
-    const __grid_constant__ Conv p, const __grid_constant__ Tiling t) {
+__global__ __launch_bounds__(32 * kLineWarps,
+                             kLineBlocks) void line_wgrad_kernel(const __grid_constant__ Conv p,
+                                                                 const __grid_constant__ Tiling t) {
   const PairedStart paired(p);
   const Warp own(p);
   if (own.split >= p.splits) return;
@@ -117,7 +123,8 @@ __global__ __launch_bounds__(32 * kLineWarps, kLineBlocks) void line_wgrad_kerne
   for_rounds<T>(p, t, own, [&](const auto& windows) {
     Vector<T, kWidth<T>> loaded[kAhead];
 #pragma unroll
-    for (int k = 0; k < kAhead; ++k) loaded[k] = load_if<kWidth<T>>(windows[k].exists, target + windows[k].offset);
+    for (int k = 0; k < kAhead; ++k)
+      loaded[k] = load_if<kWidth<T>>(windows[k].exists, target + windows[k].offset);
 #pragma unroll
     for (int k = 0; k < kAhead; ++k) {
       const auto grads = widen(loaded[k]);

@@ -137,7 +137,8 @@ __global__ __launch_bounds__(kThreads,
                 Vector<float, n()> values;
 #pragma unroll
                 for (int i = 0; i < n(); ++i) values[i] = accumulators[r][c + i];
-                is_ended ? call_store_ended(p.ending, place, values) : store(place, narrow<T>(values));
+                if (is_ended) return call_store_ended(p.ending, place, values);
+                S::kUp ? store_global(place, narrow<T>(values)) : store(place, narrow<T>(values));
               });
         };
         // The tiles of seven rows are bound by their instructions, and take no ending.

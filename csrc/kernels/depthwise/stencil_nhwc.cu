@@ -104,6 +104,12 @@ struct Tile {
   }
 };
 
+// With so many taps in registers, an SM has too few warps to hide memory's latency.
+template <class T, class S, int N>
+__device__ __forceinline__ void prefetch_tile(const Conv& p, const Tiling& t, int channel, uint32_t index) {
+  if (S::kTaps > 25 && index < t.tiles) Tile<T, S, N>(p, t, channel, index).prefetch_window();
+}
+
 // Calls `work(tile)` for each of this thread's register tiles.
 template <class T, class S, int N, class Work>
 __device__ __forceinline__ void for_tiles(const Conv& p, const Tiling& t, int channel, int split,
@@ -112,9 +118,7 @@ __device__ __forceinline__ void for_tiles(const Conv& p, const Tiling& t, int ch
   const uint32_t end = min(share.end * blockDim.y, t.tiles);
 #pragma unroll 1
   for (uint32_t index = share.first * blockDim.y + threadIdx.y; index < end; index += blockDim.y) {
-    // With so many taps in registers, an SM has too few warps to hide memory's latency.
-    if (S::kTaps > 25 && index + blockDim.y < end)
-      Tile<T, S, N>(p, t, channel, index + blockDim.y).prefetch_window();
+    if (index + blockDim.y < end) prefetch_tile<T, S, N>(p, t, channel, index + blockDim.y);
     work(Tile<T, S, N>(p, t, channel, index));
   }
 }
@@ -136,6 +140,9 @@ __global__ __launch_bounds__(kThreads,
   const PairedStart paired(p);
   Digits block{blockIdx.x};
   const int first = block.next(t.groups) * blockDim.x * N, channel = first + threadIdx.x * N;
+  if (!S::kUp)
+    prefetch_tile<T, S, N>(p, t, channel,
+                           Share(t.rounds, block.rest, p.splits).first * blockDim.y + threadIdx.y);
   const int planar = kHasChunks ? p.x.kernel : S::kTaps,
             count = min(int(blockDim.x * N), p.channels - first) * p.taps();
   const Divisor by_planar = Divisor::of_small(planar), by_slices = Divisor::of_small(p.z.kernel);

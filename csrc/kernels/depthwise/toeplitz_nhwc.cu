@@ -3,11 +3,11 @@
 //
 // Tile:   A block has 8 to 32 channels, and takes many *tasks*: up to 16 rows and `Across` *octets* of
 //         columns of one phase. A warp takes one plane at a time.
-// Loads:  All threads, 16 bytes of four pixels at a time. The SM's other blocks compute meanwhile.
-// Math:   mma.sync. An octet of results meets `Reach` octets of the window. A *step* loads every other row of
-//         the window, which is one row of taps to the even results and the row before it to the odd ones.
+// Loads:  All threads, 16 bytes of four pixels at a time. The SM's other blocks compute meanwhile,
+//         and the next task is prefetched.
+// Math:   mma.sync, for each row of the kernel. An octet of results meets `Reach` octets of the window.
 // Shared: The planes, whose windows the f32 results replace; and the weights, or in wgrad their sums.
-// Bound:  The bandwidth of L1 and shared memory: ldmatrix, and the transpositions.
+// Bound:  The bandwidth of L1 and shared memory: about half for ldmatrix, and half for the transpositions.
 #include "common/reduce.cuh"
 #include "kernels/depthwise/depthwise.cuh"
 #include "ptx/mma.cuh"
@@ -17,9 +17,8 @@ namespace {
 
 constexpr int kThreads = kToeplitzNhwcThreads, kWarps = kThreads / 32;
 using Tiling = ToeplitzNhwcTiling;
-
-template <int Across>
-constexpr int kResultPitch = 8 * Across + kToeplitzNhwcResultPadding;
+// The upper and the lower eight rows of an octet, as ldmatrix gives them.
+using Octet = Vector<uint32_t, 2>;
 
 struct Task {
   uint32_t sample;
@@ -65,12 +64,11 @@ struct Planes {
 };
 
 // Fills `rows` rows of the box in each plane: with `present` pixels of one phase from `corner` on, as (x, y),
-// and otherwise with zeros.
-template <class T>
+// and otherwise with zeros. A thread loads `Ahead` quads at once.
+template <class T, int Ahead>
 __device__ __forceinline__ void stage(const Conv& p, const Planes& planes, const PlaneBox& box,
                                       const Image& image, uint32_t sample, int2 corner, int2 present,
                                       int rows) {
-  constexpr int kAhead = 2;
   const T* source = settled(image.at<T>(sample, planes.own_channel(), corner.y, corner.x));
   // The first cell that lies in the image, and how many do.
   auto inside = [](const Divisor& step, int corner, int size, int present) {
@@ -84,79 +82,101 @@ __device__ __forceinline__ void stage(const Conv& p, const Planes& planes, const
   const int64_t row_step = image.row * p.y.dilation, column_step = image.column * p.x.dilation;
   const uint32_t count = planes.own_channel() < p.channels ? rows * box.quads.divisor : 0;
 #pragma unroll 1
-  for (uint32_t first = planes.sharer(); first < count; first += kAhead * planes.sharers()) {
-    Vector<uint32_t, 4> pixels[kAhead][4];
-    int places[kAhead];
+  for (uint32_t first = planes.sharer(); first < count; first += Ahead * planes.sharers()) {
+    Vector<uint32_t, 4> pixels[Ahead][4];
+    int places[Ahead];
 #pragma unroll
-    for (int k = 0; k < kAhead; ++k) {
+    for (int k = 0; k < Ahead; ++k) {
       uint32_t row = first + k * planes.sharers();
       const uint32_t column = box.quads.divmod(row) * 4, columns = row - down.x < down.y ? across.y : 0;
       const T* pixel = source + row * row_step + column * column_step;
-      places[k] = box.row(row) + column * sizeof(T);
+      places[k] = box.start + row * box.pitch + column * sizeof(T);
 #pragma unroll
       for (int i = 0; i < 4; ++i, pixel += column_step)
         pixels[k][i] = load_if<4>(column + i - across.x < columns, reinterpret_cast<const uint32_t*>(pixel));
     }
 #pragma unroll
-    for (int k = 0; k < kAhead; ++k) {
+    for (int k = 0; k < Ahead; ++k) {
       if (first + k * planes.sharers() >= count) break;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         auto pair = [&](int x) {
           return __byte_perm(pixels[k][x][i / 2], pixels[k][x + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
         };
-        store(reinterpret_cast<uint32_t*>(planes.own_plane(i) + places[k]), Vector<uint32_t, 2>{pair(0), pair(2)});
+        store(reinterpret_cast<uint32_t*>(planes.own_plane(i) + places[k]), Octet{pair(0), pair(2)});
       }
     }
   }
 }
 
-template <class T>
+template <class T, int Across>
 __device__ __forceinline__ void stage_window(const Conv& p, const Tiling& t, const Planes& planes,
                                              const Task& task) {
   const int rows = task.rows + p.y.kernel - 1;
-  stage<T>(p, planes, t.window, p.source, task.sample, {task.left + t.left, task.top + t.top},
-           {task.columns + p.x.kernel - 1, rows}, rows + task.rows % 2);
+  // The usual windows then take one round.
+  stage<T, Across == 7 ? 3 : 2>(p, planes, t.window, p.source, task.sample,
+                                {task.left + t.left, task.top + t.top}, {task.columns + p.x.kernel - 1, rows},
+                                rows);
 }
 
-// The lane's address for ldmatrix in the even rows. Those beyond `rows` repeat the last.
+// Calls a task's own pixels into L2. The blocks whose channels share a line of the cache share that work.
+template <class T>
+__device__ __forceinline__ void prefetch_task(const Conv& p, const Planes& planes, const Task& task,
+                                              const Image& image, int across) {
+  const uint32_t sharers = 8 >> planes.t.vector_bits, own = planes.first / planes.count() % sharers;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x * sharers + own; i < task.rows * across; i += kThreads * sharers) {
+    const int y = task.top + i / across * p.y.dilation, x = task.left + i % across * p.x.dilation;
+    if (i % across < task.columns && image.has(y, x)) prefetch(image.at<T>(task.sample, planes.first, y, x));
+  }
+}
+
+// Calls `work(task, prefetch_next)` for each of the block's tasks.
+template <class T, int Across, class Work>
+__device__ __forceinline__ void for_tasks(const Conv& p, const Planes& planes, Work&& work) {
+  const Share share(planes.t.tasks, planes.split, p.splits);
+  Task next(p, planes.t, share.first);
+#pragma unroll 1
+  for (uint32_t index = share.first; index < share.end; ++index) {
+    const Task task = next;
+    next = Task(p, planes.t, index + 1);
+    if (task.is_empty()) continue;
+    work(task, [&](const Image& image) {
+      if (index + 1 < share.end) prefetch_task<T>(p, planes, next, image, 8 * Across);
+    });
+  }
+}
+
+// The lane's address for ldmatrix. Those beyond `rows` repeat the last.
 __device__ uint32_t own_line(const char* plane, const PlaneBox& box, int rows) {
   const int lane = threadIdx.x % 32;
-  return shared_address(plane) + box.start + min(lane % 8, (rows - 1) / 2) * box.pitch + lane / 8 * 16;
+  return shared_address(plane) + box.start + min(lane % 16, rows - 1) * box.pitch + lane / 16 * 16;
 }
 
-// Eight rows of each.
 template <bool Transposed, int Count>
-__device__ __forceinline__ void load_octets(uint32_t (&octets)[Count], uint32_t line) {
+__device__ __forceinline__ void load_octets(Octet (&octets)[Count], uint32_t line) {
 #pragma unroll
-  for (int i = 0; i < Count; i += 4) {
-    auto keep = [&](const auto& words) {
-#pragma unroll
-      for (int k = 0; k < min(4, Count - i); ++k) octets[i + k] = words[k];
-    };
-    // Lanes beyond the last octet repeat it.
-    const uint32_t own = line + 16 * (i - max(int(threadIdx.x % 32 / 8) + i + 1 - Count, 0));
-    if (Count - i > 2) keep(ldmatrix<Transposed>(Count - i == 3 ? own : line + 16 * i));
-    if (Count - i <= 2) keep(ldmatrix_pair<Transposed>(Count - i == 1 ? own : line + 16 * i));
+  for (int i = 0; i + 1 < Count; i += 2) {
+    const auto words = ldmatrix<Transposed>(line + 16 * i);
+    octets[i] = {words[0], words[1]}, octets[i + 1] = {words[2], words[3]};
   }
+  if (Count % 2) octets[Count - 1] = ldmatrix_pair<Transposed>(line + 16 * (Count - 1));
 }
 
 // The zeros outside the band turn a pixel that is not finite into NaN for its neighbours too.
 template <class T>
-__device__ float plain_sum(const char* window, const PlaneBox& box, int row, const uint32_t* pairs, int kh,
-                           int kw) {
+__device__ float plain_sum(const T* window, int pitch, const uint32_t* pairs, int kh, int kw) {
   float sum = 0;
 #pragma unroll 1
   for (int tap = 0; tap < kh * kw; ++tap) {
     const int ky = tap / kw, kx = tap % kw;
-    sum += widen(*reinterpret_cast<const T*>(pairs + ky * (kw + 2) + kx + 1)) *
-           widen(reinterpret_cast<const T*>(window + box.row(row + ky))[kx]);
+    sum +=
+        widen(*reinterpret_cast<const T*>(pairs + ky * (kw + 2) + kx + 1)) * widen(window[ky * pitch + kx]);
   }
   return sum;
 }
 
-// A plane's results, in the place of its window. M is an octet's columns in an even row and then in the next,
-// and N the pairs of rows.
+// A plane's results, in the place of its window.
 template <class T, int Across, int Reach>
 __device__ __forceinline__ void correlate(const Conv& p, const Tiling& t, const Task& task, char* plane,
                                           const uint32_t* pairs) {
@@ -168,37 +188,37 @@ __device__ __forceinline__ void correlate(const Conv& p, const Tiling& t, const 
 #pragma unroll
     for (int i = 0; i < Reach; ++i)
       entries[i] = pairs + min(unsigned(first_kx + 8 * i + lane % 4 * 2 - lane / 4 + 1), unsigned(kw + 1));
-    uint32_t line = own_line(plane, t.window, task.rows) + first_kx * sizeof(T), even[Reach] = {};
-    int to_next = t.window.odd;
+    uint32_t line = own_line(plane, t.window, task.rows) + first_kx * sizeof(T);
 #pragma unroll 1
-    for (int step = 0; step <= kh; ++step, line += to_next, to_next = t.window.pitch - to_next) {
-      uint32_t odd[Reach], pixels[Across + Reach - 1];
+    for (int ky = 0; ky < kh; ++ky, line += t.window.pitch) {
+      uint32_t band[Reach];
 #pragma unroll
-      for (int i = 0; i < Reach; ++i) odd[i] = even[i], even[i] = step < kh ? entries[i][step * (kw + 2)] : 0;
+      for (int i = 0; i < Reach; ++i) band[i] = entries[i][ky * (kw + 2)];
+      Octet pixels[Across + Reach - 1];
       load_octets<false>(pixels, line);
-      // Two octets go together where their registers are an aligned pair. The others would need moves.
 #pragma unroll
-      for (int k = 0; k < Reach * Across; ++k) {
-        const int i = k / Across, n = k % Across;
-        if ((n + i) % 2 == 0 && i + 1 < Reach) {
-          mma<T>(accumulators[n], {even[i], odd[i], even[i + 1], odd[i + 1]}, pixels[n + i], pixels[n + i + 1]);
-        } else if ((n + i) % 2 == 0 || i == 0) {
-          mma_k8<T>(accumulators[n], even[i], odd[i], pixels[n + i]);
-        }
+      for (int n = 0; n < Across; ++n) {
+        // Of three octets, the two that one ldmatrix gave go together.
+        const int low = Reach == 3 ? n % 2 : 0, lone = Reach == 3 ? 2 - 2 * low : 0;
+        const Octet &left = pixels[n + low], &right = pixels[n + low + 1];
+        mma<T>(accumulators[n], {left[0], left[1], right[0], right[1]}, band[low], band[low + 1]);
+        if (Reach == 3) mma_k8<T>(accumulators[n], pixels[n + lone][0], pixels[n + lone][1], band[lone]);
       }
     }
   }
 
-  auto row_of = [&](int i) { return lane % 4 * 4 + i % 2 * 2 + i % 4 / 2; };
-  auto column_of = [&](int i) { return i / 4 * 8 + lane / 4; };
+  auto row_of = [&](int i) { return lane / 4 + i % 4 / 2 * 8; };
+  auto column_of = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
   float total = 0;
 #pragma unroll
   for (int i = 0; i < 4 * Across; ++i) total += accumulators[i / 4][i % 4];
   if (isnan(total)) {
+    const int pitch = t.window.pitch / sizeof(T);
 #pragma unroll 1
     for (int i = 0; i < 4 * Across; ++i) {
-      const float sum =
-          plain_sum<T>(plane + column_of(i) * sizeof(T), t.window, min(row_of(i), task.rows - 1), pairs, kh, kw);
+      const T* window =
+          reinterpret_cast<const T*>(plane) + min(row_of(i), task.rows - 1) * pitch + column_of(i);
+      const float sum = plain_sum(window, pitch, pairs, kh, kw);
 #pragma unroll
       for (int k = 0; k < 4 * Across; ++k)
         accumulators[k / 4][k % 4] = k == i ? sum : accumulators[k / 4][k % 4];
@@ -206,9 +226,10 @@ __device__ __forceinline__ void correlate(const Conv& p, const Tiling& t, const 
   }
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < 4 * Across; ++i) {
-    if (row_of(i) < task.rows)
-      reinterpret_cast<float*>(plane)[row_of(i) * kResultPitch<Across> + column_of(i)] = accumulators[i / 4][i % 4];
+  for (int i = 0; i < 4 * Across; i += 2) {
+    if (row_of(i) >= task.rows) continue;
+    store(reinterpret_cast<float*>(plane) + row_of(i) * t.result_pitch + column_of(i),
+          Vector<float, 2>{accumulators[i / 4][i % 4], accumulators[i / 4][i % 4 + 1]});
   }
 }
 
@@ -238,12 +259,9 @@ __global__ __launch_bounds__(kThreads, kToeplitzNhwcBlocks) void toeplitz_nhwc_k
     affines[threadIdx.x] = {norm.scale, norm(bias_of<T>(p, channel))};
   }
 
-  const Share share(t.tasks, planes.split, p.splits);
-#pragma unroll 1
-  for (uint32_t index = share.first; index < share.end; ++index) {
-    const Task task(p, t, index);
-    if (task.is_empty()) continue;
-    stage_window<T>(p, t, planes, task);
+  for_tasks<T, Across>(p, planes, [&](const Task& task, auto&& prefetch_next) {
+    stage_window<T, Across>(p, t, planes, task);
+    prefetch_next(p.source);
     __syncthreads();
 #pragma unroll 1
     for (int plane = threadIdx.x / 32; plane < planes.count(); plane += kWarps) {
@@ -266,18 +284,18 @@ __global__ __launch_bounds__(kThreads, kToeplitzNhwcBlocks) void toeplitz_nhwc_k
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           values[i] =
-              own[i](reinterpret_cast<const float*>(planes.own_plane(i))[row * kResultPitch<Across> + column]);
+              own[i](reinterpret_cast<const float*>(planes.own_plane(i))[row * t.result_pitch + column]);
         store_ended(ending, target + p.target.offset(0, 0, 0, row * p.y.dilation, column * p.x.dilation),
                     values);
       }
     };
     p.ending.is_empty() ? write({}) : write(p.ending);
     __syncthreads();
-  }
+  });
 }
 
-// `products` has an octet of the gradient along m. Along n it has an octet of the window, and then the next.
-// Each lane gets the sum of the diagonal (n - m) % 8 = (2 * lane - lane / 4) % 8.
+// `products` has an octet of the window along n. Along m it has the gradient's octet in the same columns, and
+// the one before. Each lane gets the sum of the diagonal (n - m) % 8 = (2 * lane - lane / 4) % 8.
 __device__ float sum_diagonal(const float (&products)[4]) {
   const int lane = threadIdx.x % 32, m = lane / 4, n = lane % 4 * 2;
   auto further = [&](float value, int down, int across) {
@@ -288,35 +306,25 @@ __device__ float sum_diagonal(const float (&products)[4]) {
   return sum + further(sum, 4, 4);
 }
 
-// Adds a plane's share of a task to the `sums` of its taps and its bias. M is as in `correlate`, and K the pairs
-// of rows.
+// Adds a plane's share of a task to the `sums` of its taps and its bias. K is the rows.
 template <class T, int Across, int Reach>
 __device__ __forceinline__ void accumulate_taps(const Conv& p, const Tiling& t, const Task& task,
                                                 const char* plane, float* sums) {
   const int lane = threadIdx.x % 32, kw = p.x.kernel;
-  // Two octets in one ldmatrix, each with its even rows and its odd ones.
-  Vector<uint32_t, 4> grads[(Across + 1) / 2];
-  const uint32_t first = shared_address(plane) + t.grads.row(lane % 8 * 2 + lane / 8 % 2);
+  Octet octets[Across];
+  load_octets<true>(octets, own_line(plane, t.grads, 16));
+  Vector<uint32_t, 4> grads[Across + 1];
 #pragma unroll
-  for (int n = 0; n < Across; n += 2) grads[n / 2] = ldmatrix<true>(first + 16 * min(n + lane / 16, Across - 1));
-  // As in `correlate`, only aligned pairs go together.
-  auto add_products = [&](float* products, const uint32_t* pixels, bool has_pairs) {
-#pragma unroll
-    for (int n = 0; n < Across; ++n) {
-      if (!has_pairs || n / 2 * 2 + 1 == Across) {
-        mma_k8<T>(products, grads[n / 2][n % 2 * 2], grads[n / 2][n % 2 * 2 + 1], pixels[n]);
-      } else if (n % 2 == 0) {
-        mma<T>(products, grads[n / 2], pixels[n], pixels[n + 1]);
-      }
-    }
-  };
+  for (int i = 0; i <= Across; ++i) {
+    const Octet level = i < Across ? octets[i] : Octet{}, before = i > 0 ? octets[i - 1] : Octet{};
+    grads[i] = {level[0], before[0], level[1], before[1]};
+  }
   if (p.bias) {
     float totals[4] = {};
-    uint32_t ones[Across];
+    const uint32_t ones = pair_of(T(1.f), T(1.f));
 #pragma unroll
-    for (uint32_t& pair : ones) pair = pair_of(T(1.f), T(1.f));
-    add_products(totals, ones, true);
-    const float total = warp_sum(lane % 4 == 0 ? totals[0] + totals[2] : 0.f);
+    for (int i = 0; i < Across; ++i) mma<T>(totals, grads[i], ones, ones);
+    const float total = warp_sum(lane % 4 == 0 ? totals[0] : 0.f);
     if (lane == 0) sums[p.taps()] += total;
   }
 
@@ -325,25 +333,19 @@ __device__ __forceinline__ void accumulate_taps(const Conv& p, const Tiling& t, 
     // The lanes of a row of `products` keep different octets of taps.
     const int kx = first_kx + lane % 4 * 8 + (lane % 4 * 2 + 8 - lane / 4) % 8;
     uint32_t line = own_line(plane, t.window, task.rows) + first_kx * sizeof(T);
-    int to_next = t.window.odd;
-    float products[Reach][4] = {};
 #pragma unroll 1
-    for (int ky = -1; ky < p.y.kernel; ++ky, line += to_next, to_next = t.window.pitch - to_next) {
-      uint32_t pixels[Across + Reach - 1];
+    for (int ky = 0; ky < p.y.kernel; ++ky, line += t.window.pitch) {
+      Octet pixels[Across + Reach - 1];
       load_octets<true>(pixels, line);
-      // The odd rows finish the row of taps that the even ones began a step ago.
-#pragma unroll
-      for (int i = 0; i < Reach; ++i) {
-        float* own = products[i];
-        own[2] = own[0], own[3] = own[1], own[0] = own[1] = 0;
-        add_products(own, pixels + i, i % 2 == 0);
-      }
-      if (ky < 0) continue;
       float own = 0;
 #pragma unroll
-      for (int i = 0; i < Reach - 1; ++i) {
-        const float sum = sum_diagonal({products[i][2], products[i][3], products[i + 1][2], products[i + 1][3]});
-        if (lane % 4 == i) own = sum;
+      for (int octet = 0; octet < Reach - 1; ++octet) {
+        float products[4] = {};
+#pragma unroll
+        for (int i = 0; i <= Across; ++i)
+          mma<T>(products, grads[i], pixels[i + octet][0], pixels[i + octet][1]);
+        const float sum = sum_diagonal(products);
+        if (lane % 4 == octet) own = sum;
       }
       if (lane % 4 < Reach - 1 && kx < kw) sums[ky * kw + kx] += own;
     }
@@ -359,13 +361,11 @@ __global__ __launch_bounds__(kThreads, kToeplitzNhwcBlocks) void toeplitz_nhwc_w
 #pragma unroll 1
   for (int i = threadIdx.x; i < planes.count() * t.entries.divisor; i += kThreads) sums_of(0)[i] = 0;
 
-  const Share share(t.tasks, planes.split, p.splits);
-#pragma unroll 1
-  for (uint32_t index = share.first; index < share.end; ++index) {
-    const Task task(p, t, index);
-    if (task.is_empty()) continue;
-    stage_window<T>(p, t, planes, task);
-    stage<T>(p, planes, t.grads, p.target, task.sample, {task.left, task.top}, {task.columns, task.rows}, 16);
+  for_tasks<T, Across>(p, planes, [&](const Task& task, auto&& prefetch_next) {
+    stage_window<T, Across>(p, t, planes, task);
+    stage<T, 2>(p, planes, t.grads, p.target, task.sample, {task.left, task.top}, {task.columns, task.rows},
+                16);
+    prefetch_next(p.source), prefetch_next(p.target);
     __syncthreads();
 #pragma unroll 1
     for (int plane = threadIdx.x / 32; plane < planes.count(); plane += kWarps) {
@@ -373,7 +373,7 @@ __global__ __launch_bounds__(kThreads, kToeplitzNhwcBlocks) void toeplitz_nhwc_w
         accumulate_taps<T, Across, Reach>(p, t, task, planes.at(plane), sums_of(plane));
     }
     __syncthreads();
-  }
+  });
 
   __syncthreads();
 #pragma unroll 1

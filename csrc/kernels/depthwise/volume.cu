@@ -40,14 +40,15 @@ template <class T, int K, class Meet>
 __device__ __forceinline__ void for_rows(const Conv& p, const Column& own, int z, Meet&& meet) {
   constexpr int kSpan = kRows<K> + K - 1;
   const Image& source = p.source;
-  if (unsigned(z) >= source.depth) return;
+  // The branch costs the small kernel more than it saves.
+  if (K > 3 && unsigned(z) >= source.depth) return;
   const int top = own.y - p.padding(p.y);
   const T* first = settled(source.at<T>(own.sample, own.channel, top, own.x, z));
   Vector<T, kColumns> middles[kSpan];
   Vector<T, 2> sides[kSpan][2];
 #pragma unroll
   for (int r = 0; r < kSpan; ++r) {
-    const bool has_row = unsigned(top + r) < source.height;
+    const bool has_row = unsigned(z) < source.depth && unsigned(top + r) < source.height;
     const T* row = first + r * source.width;
     middles[r] = load_if<kColumns>(has_row, row);
     sides[r][0] = load_if<2>(has_row && own.x > 0, row - 2);

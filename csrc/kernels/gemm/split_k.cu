@@ -26,7 +26,8 @@ struct SplitK {
       : p(p), index(index), vectors(vectors_of(p.out)), count(index < vectors ? p.splits : 0) {
     const Output& out = p.out;
     Digits digits{index};
-    n = digits.next(ceil_div(out.n.count, kWidth)) * kWidth, m = digits.next(out.m.count), batch = digits.rest;
+    n = digits.next(ceil_div(out.n.count, kWidth)) * kWidth, m = digits.next(out.m.count),
+    batch = digits.rest;
     const Place row = place_of(out.m, m);
     const int64_t first = out.batch_offset(out.batch, batch) + row.offset;
 #pragma unroll
@@ -36,7 +37,8 @@ struct SplitK {
         continue;
       }
       const Place column = place_of(out.n, n + i);
-      offsets[i] = first + column.offset, present |= (n + i < out.n.count && row.x + column.x < out.width) << i;
+      offsets[i] = first + column.offset, present |= (n + i < out.n.count && row.x + column.x < out.width)
+                                                     << i;
     }
     // Or nvcc would put it off until its use.
 #pragma unroll

@@ -89,7 +89,7 @@ __global__ __launch_bounds__(kWgmmaThreads, 1) void wgmma_kernel(const __grid_co
     if (epilogue.kDeferred > 0 && epilogue.is_bare()) {
       for_own_tiles(p, [&](const Tile& tile) {
         consumer.main_loop(tile.k_tiles, [&] { epilogue.store_deferred(); });
-        epilogue.template store_plain<T, true>(tile, consumer.accumulators);
+        epilogue.template store_plain<T, epilogue.kBare>(tile, consumer.accumulators);
       });
       epilogue.store_deferred();
     } else {

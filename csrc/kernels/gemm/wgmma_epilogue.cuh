@@ -44,9 +44,12 @@ struct WarpEpilogue {
 
   __device__ char* next_buffer() { return shared.stores[warp][buffer ^= 1]; }
 
-  // At most a bias, a ReLU and the sums. It is unrolled, so that the accumulators need no copy. Without any
-  // of them it is `Bare`: code that L2 does not hold waits for memory at each jump over a part.
-  template <class Out, bool Bare>
+  // A bias and a ReLU, or the sums, or neither. Each has code of its own: code that L2 does not hold waits
+  // for memory at each jump over a part.
+  enum Form { kBare, kBiased, kSummed };
+
+  // It is unrolled, so that the accumulators need no copy.
+  template <class Out, Form form>
   __device__ __forceinline__ void store_plain(const Tile& tile, const Accumulators& accumulators) {
     if (p.loads_early) await_previous_kernel();
 #pragma unroll
@@ -61,20 +64,21 @@ struct WarpEpilogue {
         at.x = n + p.out.run.quotient(n) * p.out.gap;
         Vector<float, kLine<Out> / 2> values;
         memcpy(&values, accumulators[box] + column / 2, sizeof(values));
-        if constexpr (!Bare) {
+        if constexpr (form == kBiased) {
           add_bias<T, kLine<Out> / 2>(p.epilogue, values.values, row, n, p.a.rows, p.b.rows);
           if (p.epilogue.ending.activation == Activation::Relu) activate(Activation::Relu, values);
         }
-        if (const int slot = box * kAcross + column / kUnit - 2; Bare && sizeof(Out) == 2 && slot >= 0) {
+        if (const int slot = box * kAcross + column / kUnit - 2;
+            form == kBare && sizeof(Out) == 2 && slot >= 0) {
           deferred[slot] = lines_of<Out>(values.values), deferred_at[slot] = at, waiting |= 1 << slot;
           continue;
         }
         char* lines = next_buffer();
         store_lines<Out>(lines, values.values, maps.out, p.out.tensor.is_im2col, at);
-        if (!Bare && p.sums)
+        if (form == kSummed)
           sums[column / kUnit].add(column % kUnit / 32, lines, (1 << rows) - 1, summed_rows == 0);
       }
-      if (!Bare) summed_rows += max(rows, 0);
+      if (form == kSummed) summed_rows += max(rows, 0);
     }
   }
 
@@ -141,10 +145,11 @@ struct WarpEpilogue {
 
   // With deferred units, the kernel has a loop of its own for bare tiles.
   __device__ __forceinline__ void store(const Tile& tile, const Accumulators& accumulators) {
-    if (sizeof(T) == 2 && p.is_wide) return store_plain<float, true>(tile, accumulators);
-    if (kDeferred == 0 && is_bare()) return store_plain<T, true>(tile, accumulators);
+    if (sizeof(T) == 2 && p.is_wide) return store_plain<float, kBare>(tile, accumulators);
+    if (kDeferred == 0 && is_bare()) return store_plain<T, kBare>(tile, accumulators);
+    if (p.sums) return store_plain<T, kSummed>(tile, accumulators);
     p.is_ragged || !p.epilogue.is_plain() ? store_general(tile, accumulators)
-                                          : store_plain<T, false>(tile, accumulators);
+                                          : store_plain<T, kBiased>(tile, accumulators);
   }
 
   // After the last tile. With sums, all of a block's tiles had the same columns.

@@ -31,7 +31,8 @@ struct Place {
     const int64_t outer = next(p.outer);
     exists = rest < p.samples;
     slice_stride = p.inner * p.run, window_stride = p.outer * slice_stride * p.axis.kernel;
-    image = static_cast<T*>(p.image) + (rest * p.outer + outer) * p.axis.size * slice_stride + inner * p.run + along;
+    image = static_cast<T*>(p.image) + (rest * p.outer + outer) * p.axis.size * slice_stride + inner * p.run +
+            along;
     stack = static_cast<T*>(p.stack) + rest * p.axis.outputs * window_stride +
             (outer * p.inner + inner) * p.axis.kernel * p.run + along;
   }
@@ -48,18 +49,21 @@ __global__ __launch_bounds__(kThreads) void stack_kernel(const __grid_constant__
     Vector<T, N> values[kAhead] = {};
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      const uint32_t slice = own.index * p.axis.stride + uint32_t(first + i) * p.axis.dilation - p.axis.padding;
-      if (first + i < p.axis.kernel && slice < p.axis.size) values[i] = load<N>(own.image + slice * own.slice_stride);
+      const uint32_t slice =
+          own.index * p.axis.stride + uint32_t(first + i) * p.axis.dilation - p.axis.padding;
+      if (first + i < p.axis.kernel && slice < p.axis.size)
+        values[i] = load<N>(own.image + slice * own.slice_stride);
     }
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      if (first + i < p.axis.kernel) store(target + (first + i) * p.run, values[i]);
+      if (first + i < p.axis.kernel) store_global(target + (first + i) * p.run, values[i]);
     }
   }
 }
 
 template <class T, int N>
-__global__ __launch_bounds__(kThreads) void unstack_kernel(const __grid_constant__ StackParams p, Period period) {
+__global__ __launch_bounds__(kThreads) void unstack_kernel(const __grid_constant__ StackParams p,
+                                                           Period period) {
   const Place<T, N> own(p, p.axis.size);
   const Meetings taps(own.index, p.axis, period);
   await_previous_kernel();
@@ -81,7 +85,7 @@ __global__ __launch_bounds__(kThreads) void unstack_kernel(const __grid_constant
       for (int i = 0; i < N; ++i) sums[i] += terms[i];
     }
   }
-  store(own.image + own.index * own.slice_stride, narrow<T>(sums));
+  store_global(own.image + own.index * own.slice_stride, narrow<T>(sums));
 }
 
 template <class T>

@@ -30,20 +30,20 @@ __device__ Vector<A, 2>* partials_of(const BackwardParams& p, int direction, int
 
 // `Reverse` is this pass's own way, against that of the forward scan. `sums` takes the lane's share of the
 // parameters' gradients.
-template <class T, int N, bool Vertical, bool Reverse>
+template <class T, int N, bool Skewed, bool Vertical, bool Reverse>
 __device__ __forceinline__ void scan_strip(const BackwardParams& p, int64_t sample, int channel, int strip,
                                            T* tiles, Vector<Acc<T>, 2>& sums) {
-  using G = Tiling<T, N>;
-  constexpr int kVector = Vertical ? G::kChains : N, kAhead = kStages<T> - 1;
+  using G = Tile<T, N, Skewed, Vertical>;
+  constexpr int kAhead = kStages<T> - 1;
   constexpr int kDirection = Vertical ? (Reverse ? kDown : kUp) : (Reverse ? kRight : kLeft);
   constexpr bool kAdds = Vertical || Reverse;
   const Shape& s = p.shape;
-  const int steps = G::strips(s, !Vertical), size = G::tile_size(s);
+  const int steps = G::steps(s), size = G::tile_size(s);
   const T* grad = static_cast<const T*>(p.grad) + s.output_plane(sample, kDirection, channel);
   const T* output = static_cast<const T*>(p.output) + s.output_plane(sample, kDirection, channel);
   T* result = static_cast<T*>(p.x_gradient) + (sample * s.channels + channel) * s.plane_size();
   const Acc<T> weight = widen(static_cast<const T*>(p.weight)[int64_t(kDirection) * s.channels + channel]);
-  auto tile_at = [&](int step) { return Tile<T, N>(s, Vertical, Reverse, strip, step); };
+  auto tile_at = [&](int step) { return G(s, channel, Reverse, strip, step); };
   auto stage_at = [&](unsigned step) { return tiles + step % kStages<T> * kTiles * size; };
 
   // The gradient at the pixel that the forward scan visited next.
@@ -63,38 +63,47 @@ __device__ __forceinline__ void scan_strip(const BackwardParams& p, int64_t samp
     __syncwarp();
     T* stage = stage_at(step);
     Acc<T> weight_sum = 0, bias_sum = 0;
-    tile.template scan<Vertical, Reverse>([&](int row, int column) {
-      T* place = stage + row * G::kPitch + column;
-      auto values = widen(load<kVector>(place));
-      const auto states = widen(load<kVector>(place + size));
+    auto total_of = [](auto values, const auto& other) {
+      const auto terms = widen(other);
 #pragma unroll
-      for (int k = 0; k < kVector; ++k) {
-        const int i = Reverse ? kVector - 1 - k : k;
+      for (int i = 0; i < int(sizeof(other) / sizeof(T)); ++i) values[i] += terms[i];
+      return narrow<T>(values);
+    };
+    // A skewed vertical tile's vectors reach into other strips, so its pixels leave one by one.
+    constexpr bool kStoresInScan = Skewed && Vertical;
+    tile.template scan<Reverse>([&](int row, int column, uint32_t present) {
+      auto values = widen(tile.read(stage, row, column));
+      const auto states = widen(tile.read(stage + size, row, column));
+#pragma unroll
+      for (int k = 0; k < G::kEach; ++k) {
+        const int i = Reverse ? G::kEach - 1 - k : k;
+        if (!(present >> i & 1)) continue;
         Acc<T>& next = later[Vertical ? i : 0];
         // A step that is masked, or past the end, adds nothing, even beside an infinity.
         if (next != 0) weight_sum += next * states[i], values[i] += weight * next;
         bias_sum += next;
         next = values[i] = states[i] <= 0 ? 0 : values[i];
       }
-      store(place, narrow<T>(values));
+      if constexpr (kStoresInScan) {
+        G::template store_present<G::kSpacing>(result + tile.start + column + int64_t(row) * s.width,
+                                               total_of(values, tile.read(stage + 2 * size, row, column)),
+                                               p.x_gradient ? present : 0);
+      } else {
+        store(stage + row * G::kPitch + column, narrow<T>(values));
+      }
     });
     sums[0] += weight_sum, sums[1] += bias_sum;
     __syncwarp();
-    if (!p.x_gradient) continue;
-    tile.for_vectors([&](int, int inside, int64_t place) {
+    if (kStoresInScan || !p.x_gradient) continue;
+    tile.for_vectors([&](int, int inside, int64_t place, int column) {
       auto values = load<N>(stage + inside);
-      if constexpr (kAdds) {
-        auto sum = widen(values), other = widen(load<N>(stage + 2 * size + inside));
-#pragma unroll
-        for (int i = 0; i < N; ++i) sum[i] += other[i];
-        values = narrow<T>(sum);
-      }
-      store(result + place, values);
+      if constexpr (kAdds) values = total_of(widen(values), load<N>(stage + 2 * size + inside));
+      G::template store_present<1>(result + place, values, Skewed ? tile.present(column) : (1 << N) - 1);
     });
   }
 }
 
-template <class T, int N, bool Vertical>
+template <class T, int N, bool Skewed, bool Vertical>
 __global__ __launch_bounds__(kWarps * 32, 3) void backward_kernel(const __grid_constant__ BackwardParams p) {
   using G = Tiling<T, N>;
   await_previous_kernel();
@@ -112,8 +121,8 @@ __global__ __launch_bounds__(kWarps * 32, 3) void backward_kernel(const __grid_c
   Vector<Acc<T>, 2> sums[2] = {};
 #pragma unroll 1
   for (int64_t sample = first; sample < end; ++sample) {
-    scan_strip<T, N, Vertical, false>(p, sample, channel, strip, tiles, sums[0]);
-    scan_strip<T, N, Vertical, true>(p, sample, channel, strip, tiles, sums[1]);
+    scan_strip<T, N, Skewed, Vertical, false>(p, sample, channel, strip, tiles, sums[0]);
+    scan_strip<T, N, Skewed, Vertical, true>(p, sample, channel, strip, tiles, sums[1]);
   }
   if (!p.partials) return;
 #pragma unroll
@@ -150,19 +159,19 @@ struct Parameters {
   }
 };
 
-template <class T, int N, bool Vertical>
+template <class T, int N, bool Skewed, bool Vertical>
 Error launch_scan(const BackwardParams& p, const Target& target) {
   const Scan& scan = Vertical ? p.vertical : p.horizontal;
   const int64_t strips = p.groups() * p.shape.channels * Tiling<T, N>::strips(p.shape, Vertical);
-  return launch<backward_kernel<T, N, Vertical>>(target, ceil_div(strips, scan.warps), scan.warps * 32,
-                                                 shared_bytes<T, N>(p.shape, scan, kTiles), p);
+  return launch<backward_kernel<T, N, Skewed, Vertical>>(
+      target, ceil_div(strips, scan.warps), scan.warps * 32, shared_bytes<T, N>(p.shape, scan, kTiles), p);
 }
 
 template <class T>
 Error launch_backward(const BackwardParams& p, const Target& target) {
-  return with_scan_vector<T>(p.vector, [&](auto n) -> Error {
-    if (Error error = launch_scan<T, n(), false>(p, target)) return error;
-    if (Error error = launch_scan<T, n(), true>(p, target)) return error;
+  return with_scan_vector<T>(p.vector, p.shape, [&](auto n, auto is_skewed) -> Error {
+    if (Error error = launch_scan<T, n(), is_skewed(), false>(p, target)) return error;
+    if (Error error = launch_scan<T, n(), is_skewed(), true>(p, target)) return error;
     if (!p.partials) return nullptr;
     return launch_partial_sums<Parameters<T, n()>>(p, int64_t(4) * p.shape.channels, p.sharers, target);
   });

@@ -1,7 +1,7 @@
 // All four scans in one launch. Those of one plane run side by side, so that L2 serves most reads of x.
 //
-// Tile:   32 rows of 128 bytes, or of 32 elements if they are unaligned. A warp passes through its strip's
-//         tiles.
+// Tile:   32 rows of 128 bytes, or of 32 elements if the tensors are not aligned alike. A warp passes through
+//         its strip's tiles.
 // Loads:  Each warp its own, by cp.async, two tiles ahead.
 // Math:   A lane carries one line, or in a vertical strip of halves two.
 // Shared: Up to three stages for each warp.
@@ -14,19 +14,17 @@ namespace {
 
 constexpr int kStages = kForwardStages;
 
-// Unaligned rows share their sectors with other tiles, so they must wait in L2 for the rest.
-template <int N, class T, int Count>
-__device__ void store_result(T* place, const Vector<T, Count>& values) {
-  N > 1 ? store_streaming(place, values) : store(place, values);
-}
-
-template <class T, int N, bool Vertical, bool Reverse>
-__device__ __forceinline__ void scan_strip(const Shape& s, int strip, const T* x, T* output, Acc<T> weight,
-                                           Acc<T> bias, T* tiles) {
-  using G = Tiling<T, N>;
-  constexpr int kVector = Vertical ? G::kChains : N;
-  const int steps = G::strips(s, !Vertical);
-  auto tile_at = [&](int step) { return Tile<T, N>(s, Vertical, Reverse, strip, step); };
+template <class T, int N, bool Skewed, bool Vertical, bool Reverse>
+__device__ __forceinline__ void scan_strip(const Shape& s, int channel, int strip, const T* x, T* output,
+                                           Acc<T> weight, Acc<T> bias, T* tiles) {
+  using G = Tile<T, N, Skewed, Vertical>;
+  // Unaligned rows share their sectors with other tiles, so they must wait in L2 for the rest.
+  auto store_result = [](T* place, const auto& values, uint32_t present) {
+    if (Skewed) return G::template store_present<G::kSpacing>(place, values, present);
+    N > 1 ? store_streaming(place, values) : store(place, values);
+  };
+  const int steps = G::steps(s);
+  auto tile_at = [&](int step) { return G(s, channel, Reverse, strip, step); };
   auto stage_at = [&](unsigned step) { return tiles + step % kStages * G::tile_size(s); };
 
   Acc<T> carried[G::kChains] = {};
@@ -39,30 +37,30 @@ __device__ __forceinline__ void scan_strip(const Shape& s, int strip, const T* x
     __syncwarp();
     const auto tile = tile_at(step);
     T* stage = stage_at(step);
-    tile.template scan<Vertical, Reverse>([&](int row, int column) {
-      T* place = stage + row * G::kPitch + column;
-      auto values = widen(load<kVector>(place));
+    tile.template scan<Reverse>([&](int row, int column, uint32_t present) {
+      auto values = widen(tile.read(stage, row, column));
 #pragma unroll
-      for (int k = 0; k < kVector; ++k) {
-        const int i = Reverse ? kVector - 1 - k : k;
+      for (int k = 0; k < G::kEach; ++k) {
+        const int i = Reverse ? G::kEach - 1 - k : k;
         values[i] = relu(carried[Vertical ? i : 0] + values[i]);
-        carried[Vertical ? i : 0] = weight * values[i] + bias;
+        if (Vertical || present >> i & 1) carried[Vertical ? i : 0] = weight * values[i] + bias;
       }
       if constexpr (Vertical) {
-        store_result<N>(output + tile.start + column + int64_t(row) * s.width, narrow<T>(values));
+        store_result(output + tile.start + column + int64_t(row) * s.width, narrow<T>(values), present);
       } else {
-        store(place, narrow<T>(values));
+        store(stage + row * G::kPitch + column, narrow<T>(values));
       }
     });
     __syncwarp();
     if constexpr (!Vertical) {
-      tile.for_vectors(
-          [&](int, int inside, int64_t place) { store_result<N>(output + place, load<N>(stage + inside)); });
+      tile.for_vectors([&](int, int inside, int64_t place, int column) {
+        store_result(output + place, load<N>(stage + inside), tile.present(column));
+      });
     }
   }
 }
 
-template <class T, int N>
+template <class T, int N, bool Skewed>
 __global__ __launch_bounds__(kWarps * 32) void forward_kernel(const __grid_constant__ ForwardParams p) {
   using G = Tiling<T, N>;
   await_previous_kernel();
@@ -80,24 +78,26 @@ __global__ __launch_bounds__(kWarps * 32) void forward_kernel(const __grid_const
   T* tiles = reinterpret_cast<T*>(dynamic_shared) + warp * p.scan.stages * G::tile_size(s);
   switch (direction) {
     case kUp:
-      return scan_strip<T, N, true, true>(s, strip, x, output, weight, bias, tiles);
+      return scan_strip<T, N, Skewed, true, true>(s, channel, strip, x, output, weight, bias, tiles);
     case kDown:
-      return scan_strip<T, N, true, false>(s, strip, x, output, weight, bias, tiles);
+      return scan_strip<T, N, Skewed, true, false>(s, channel, strip, x, output, weight, bias, tiles);
     case kRight:
-      return scan_strip<T, N, false, false>(s, strip - across, x, output, weight, bias, tiles);
+      return scan_strip<T, N, Skewed, false, false>(s, channel, strip - across, x, output, weight, bias,
+                                                    tiles);
     case kLeft:
-      return scan_strip<T, N, false, true>(s, strip - across, x, output, weight, bias, tiles);
+      return scan_strip<T, N, Skewed, false, true>(s, channel, strip - across, x, output, weight, bias,
+                                                   tiles);
   }
 }
 
 template <class T>
 Error launch_forward(const ForwardParams& p, const Target& target) {
   const Shape& s = p.shape;
-  return with_scan_vector<T>(p.vector, [&](auto n) {
+  return with_scan_vector<T>(p.vector, s, [&](auto n, auto is_skewed) {
     using G = Tiling<T, n()>;
     const int64_t strips = s.batch * s.channels * 2 * (G::strips(s, true) + G::strips(s, false));
-    return launch<forward_kernel<T, n()>>(target, ceil_div(strips, p.scan.warps), p.scan.warps * 32,
-                                          shared_bytes<T, n()>(s, p.scan, 1), p);
+    return launch<forward_kernel<T, n(), is_skewed()>>(
+        target, ceil_div(strips, p.scan.warps), p.scan.warps * 32, shared_bytes<T, n()>(s, p.scan, 1), p);
   });
 }
 

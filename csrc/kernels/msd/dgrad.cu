@@ -53,7 +53,6 @@ template <class T, int Channels, int ZTaps, bool Aligned, bool Far = false>
 __global__ __launch_bounds__(kThreads,
                              Channels == 1 ? 5 : 3) void dgrad_kernel(const __grid_constant__ DgradParams p) {
   static_assert(9 * Channels * 4 <= kWeightBytes && 9 * Channels <= kThreads);
-  await_previous_kernel();
   const Volume& v = p.volume;
   Digits block{blockIdx.x};
   const int first_channel = block.next(ceil_div(p.channels, Channels)) * Channels;
@@ -72,13 +71,15 @@ __global__ __launch_bounds__(kThreads,
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     sources[pass] =
-        settled(mirror(top - kMaxHalo + own_row + pass * kRowsPerPass, v.height) * v.width + column);
+        settled(mirror(top - kMaxHalo + own_row + pass * kRowsPerPass, v.height) * v.pitch + column);
   }
   const int own_target = kWeightBytes + ((own_row + halo - kMaxHalo) * kPitch + own_column) * int(sizeof(T));
   const int weight_channel = first_channel + threadIdx.x % Channels;
   const T* errors = p.errors.at<T>(sample, 0);
   const float* weights = static_cast<const float*>(p.weights.data) + int64_t(weight_channel) * 9 * ZTaps +
                          threadIdx.x / Channels;
+
+  await_previous_kernel();
 
   // A step is one slice of one slot.
   const int steps = p.slots * ZTaps;
@@ -120,7 +121,7 @@ __global__ __launch_bounds__(kThreads,
 
   float accumulators[Channels][kRows] = {};
   T activations[kRows];
-  auto row_offset = [&](int r) { return uint32_t(min(y + r, v.height - 1) * v.width + x); };
+  auto row_offset = [&](int r) { return uint32_t(min(y + r, v.height - 1) * v.pitch + x); };
   auto partial = [&](int channel) { return settled(p.partial.at<float>(sample, channel) + slice_start); };
   auto load_activations = [&](int channel) {
     const bool masked = channel >= max(p.first_masked, p.first_finished);
@@ -160,7 +161,7 @@ __global__ __launch_bounds__(kThreads,
     if (Far && d > kMaxHalo) {
       const T* plane = errors_of(step, d);
       auto distant = [&](int r, int below, int column) {
-        return widen(plane[uint32_t(mirror(y + r + below, v.height) * v.width + column)]);
+        return widen(plane[uint32_t(mirror(y + r + below, v.height) * v.pitch + column)]);
       };
       add_slot<true>(accumulators, distant, taps, x, y, d, v);
     } else if (!Far && y >= d && y + kRows + d <= v.height) {
@@ -203,7 +204,8 @@ __global__ void plain_dgrad_kernel(const __grid_constant__ DgradParams p) {
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, plane = index / v.size();
   const int64_t sample = plane / p.channels, channel = plane % p.channels, pixel = index % v.size();
   if (sample >= v.batch) return;
-  const int z = pixel / v.slice_size(), y = pixel / v.width % v.height, x = pixel % v.width;
+  const int z = pixel / v.slice_size(), y = pixel / v.pitch % v.height, x = pixel % v.pitch;
+  if (x >= v.width) return;
 
   A sum = p.incoming.data ? widen(*p.incoming.at<T>(sample, channel, z, y, x))
           : p.resumes     ? p.partial.at<A>(sample, channel)[pixel]
@@ -214,14 +216,14 @@ __global__ void plain_dgrad_kernel(const __grid_constant__ DgradParams p) {
     for (int sides = 0; sides < v.taps(); ++sides) {
       int64_t source = 0;
       int tap = 0;
-      auto along = [&](int at, int size, int side, int taps) {
+      auto along = [&](int at, int size, int pitch, int side, int taps) {
         at += (side - taps / 2) * d;
-        source = source * size + mirror(at, size);
+        source = source * pitch + mirror(at, size);
         tap = tap * 3 + (unsigned(at) < unsigned(size) ? taps - 1 - side : side);
       };
-      along(z, v.depth, sides / 9, v.z_taps);
-      along(y, v.height, sides / 3 % 3, 3);
-      along(x, v.width, sides % 3, 3);
+      along(z, v.depth, 0, sides / 9, v.z_taps);
+      along(y, v.height, v.height, sides / 3 % 3, 3);
+      along(x, v.width, v.pitch, sides % 3, 3);
       sum += w[tap] * widen(p.errors.at<T>(sample, slot)[source]);
     }
   }
@@ -241,8 +243,11 @@ Error launch_tiles(const DgradParams& p, const Target& target) {
   size_t shared = std::min(kStages, p.slots * v.z_taps) * stage_bytes<T>(std::min(p.max_dilation, kMaxHalo));
   if (p.max_dilation > kMaxHalo) {
     if constexpr (Channels != 2) {
-      if (v.z_taps == 1 && p.loads == Loads::Scalar)
-        return launch<dgrad_kernel<T, Channels, 1, false, true>>(target, blocks, kThreads, shared, p);
+      if (v.z_taps == 1) {
+        return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
+          return launch<dgrad_kernel<T, Channels, 1, aligned(), true>>(target, blocks, kThreads, shared, p);
+        });
+      }
     }
     return no_instantiation();
   }

@@ -1,7 +1,7 @@
 // Feeds five slots from one read of the channels that precede them all. This is most of a deep block's
 // forward arithmetic; forward_layer.cu finishes the column sums that it leaves.
 //
-// Tile:   32 x 32 pixels, one channel at a time.
+// Tile:   32 x 32 pixels, one channel at a time. Where the tiles are few, several blocks split the channels.
 // Loads:  All threads stage the tile, with a halo above and below, and the five slots' taps, by cp.async.
 // Math:   FFMA, with 120 accumulators in each thread.
 // Shared: Four stages.
@@ -30,23 +30,24 @@ __global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constan
   Digits block{blockIdx.x};
   const int x = block.next(ceil_div(v.width, kTile)) * kTile + threadIdx.x % 8 * 4;
   const int row = threadIdx.x / 8, y = block.next(ceil_div(v.height, kTile)) * kTile + row;
+  const ChannelSplit split(p, block.next(ceil_div(p.channels, p.split_channels)));
   char* const own = dynamic_shared + threadIdx.x * 4 * sizeof(T);
 
   uint32_t sources[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     sources[pass] =
-        settled(mirror(y - layout.halo + pass * kRowsPerPass, v.height) * v.width + (x < v.width ? x : 0));
+        settled(mirror(y - layout.halo + pass * kRowsPerPass, v.height) * v.pitch + (x < v.width ? x : 0));
   }
   // A slot's nine taps are copied by the first nine of twelve threads.
   const bool copies_weight = threadIdx.x < kGroupSlots * kWeightPitch && threadIdx.x % kWeightPitch < 9;
   const float* weight =
       settled(static_cast<const float*>(p.weights.data) + threadIdx.x / kWeightPitch * p.weights.slot_stride +
-              threadIdx.x % kWeightPitch);
+              split.first * 9 + threadIdx.x % kWeightPitch);
   auto fetch = [&](int channel) {
-    if (channel < p.channels) {
+    if (channel < split.count) {
       const int stage = unsigned(channel) % kStages * layout.stage;
-      const T* plane = settled(p.input.at<T>(block.rest, channel));
+      const T* plane = settled(p.input.at<T>(block.rest, split.first + channel));
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass < 2 || row < kTile + 2 * layout.halo - pass * kRowsPerPass) {
@@ -65,7 +66,7 @@ __global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constan
 #pragma unroll 1
   for (int channel = 0; channel < kStages - 1; ++channel) fetch(channel);
 #pragma unroll 1
-  for (int channel = 0; channel < p.channels; ++channel) {
+  for (int channel = 0; channel < split.count; ++channel) {
     cp_async_wait<kStages - 2>();
     __syncthreads();
     fetch(channel + kStages - 1);
@@ -98,7 +99,7 @@ __global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constan
   if (x >= v.width) return;
 #pragma unroll
   for (int i = 0; i < kGroupSlots * 3; ++i) {
-    float* plane = column_sums_of(p.column_sums, v, i / 3, i % 3, block.rest);
+    float* plane = column_sums_of(p.column_sums, v, split.index * kGroupSlots + i / 3, i % 3, block.rest);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float* s = accumulators[i / 3][r][i % 3];
@@ -122,8 +123,7 @@ Error launch_group(const GroupParams& p, const Target& target) {
       layout.above[slot] = row_start(p.halo - p.dilations[slot]);
       layout.below[slot] = row_start(p.halo + p.dilations[slot]);
     }
-    const int64_t blocks =
-        p.volume.batch * ceil_div(p.volume.height, kTile) * ceil_div(p.volume.width, kTile);
+    const int64_t blocks = group_blocks(p, kTile);
     return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
       return launch<group_kernel<T, aligned()>>(target, blocks, kThreads, kStages * layout.stage, p, layout);
     });

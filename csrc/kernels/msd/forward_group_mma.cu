@@ -31,7 +31,8 @@ __global__ __launch_bounds__(kThreads, 1) void group_mma_kernel(const __grid_con
   Digits block{blockIdx.x};
   const int left = block.next(ceil_div(v.width, kTile)) * kTile,
             top = block.next(ceil_div(v.height, kTile)) * kTile;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, k_tiles = ceil_div(p.channels, kChannels);
+  const ChannelSplit split(p, block.next(ceil_div(p.channels, p.split_channels)));
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, k_tiles = ceil_div(split.count, kChannels);
 
   // A thread copies eight pixels from every 16th row of one channel.
   const int own_channel = threadIdx.x / 64, own_row = threadIdx.x / 4 % 16,
@@ -39,11 +40,11 @@ __global__ __launch_bounds__(kThreads, 1) void group_mma_kernel(const __grid_con
   uint32_t sources[4];
 #pragma unroll
   for (int pass = 0; pass < 4; ++pass)
-    sources[pass] = mirror(top - halo + own_row + 16 * pass, v.height) * v.width + own_x;
+    sources[pass] = mirror(top - halo + own_row + 16 * pass, v.height) * v.pitch + own_x;
   auto fetch = [&](int k_tile) {
     const int channel = k_tile * kChannels + own_channel;
-    const bool present = channel < p.channels && own_x < v.width;
-    const T* plane = settled(p.input.at<T>(block.rest, min(channel, p.channels - 1)));
+    const bool present = channel < split.count && own_x < v.width;
+    const T* plane = settled(p.input.at<T>(block.rest, split.first + min(channel, split.count - 1)));
     char* target = dynamic_shared + unsigned(k_tile) % kStages * stage_bytes(halo) + kWeightBytes +
                    own_channel * channel_bytes(halo) + threadIdx.x % 64 * 16;
 #pragma unroll
@@ -59,7 +60,8 @@ __global__ __launch_bounds__(kThreads, 1) void group_mma_kernel(const __grid_con
       static_cast<const float*>(p.weights.data) + warp / 3 * p.weights.slot_stride + warp % 3 * 3 + lane / 4;
   auto weights_of = [&](int k_tile) {
     auto tap = [&](int channel) {
-      return warp < kFragments && lane < 12 && channel < p.channels ? own_taps[channel * 9u] : 0.f;
+      return warp < kFragments && lane < 12 && channel < split.count ? own_taps[(split.first + channel) * 9u]
+                                                                     : 0.f;
     };
     return Vector<float, 2>{tap(k_tile * kChannels + lane % 4 * 2),
                             tap(k_tile * kChannels + lane % 4 * 2 + 1)};
@@ -100,13 +102,13 @@ __global__ __launch_bounds__(kThreads, 1) void group_mma_kernel(const __grid_con
   for (int i = 0; i < 2 * kGroupSlots; ++i) {
     const int column = lane % 4 * 2 + i % 2;
     if (column >= 3) continue;
-    float* plane = column_sums_of(p.column_sums, v, i / 2, column, block.rest) +
-                   (int64_t(top + 2 * warp) * v.width + left + lane / 4);
+    float* plane = column_sums_of(p.column_sums, v, split.index * kGroupSlots + i / 2, column, block.rest) +
+                   (int64_t(top + 2 * warp) * v.pitch + left + lane / 4);
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
       const int r = k / 4, x = k % 4 * 8;
       if (top + 2 * warp + r < v.height && left + x < v.width)
-        plane[r * v.width + x] = accumulators[i / 2][r][k % 4 / 2][k % 2 * 2 + i % 2];
+        plane[r * v.pitch + x] = accumulators[i / 2][r][k % 4 / 2][k % 2 * 2 + i % 2];
     }
   }
 }
@@ -115,9 +117,8 @@ __global__ __launch_bounds__(kThreads, 1) void group_mma_kernel(const __grid_con
 
 template <class T>
 Error launch_group_mma(const GroupParams& p, const Target& target) {
-  const Volume& v = p.volume;
-  return launch<group_mma_kernel<T>>(target, v.batch * ceil_div(v.height, kTile) * ceil_div(v.width, kTile),
-                                     kThreads, kStages * stage_bytes(p.halo), p);
+  return launch<group_mma_kernel<T>>(target, group_blocks(p, kTile), kThreads, kStages * stage_bytes(p.halo),
+                                     p);
 }
 
 template Error launch_group_mma<__half>(const GroupParams&, const Target&);

@@ -6,6 +6,7 @@
 // Math:   FFMA, into three column sums for each pixel.
 // Shared: The outer column sums, on their way to the pixels one dilation aside.
 // Bound:  Memory, or L2 in a block.
+#include "common/partial_sums.cuh"
 #include "kernels/msd/msd.cuh"
 
 namespace tch_ops::msd {
@@ -18,7 +19,6 @@ template <class T, int Rows, int ZTaps, bool Aligned>
 __global__ __launch_bounds__(kThreads,
                              Rows == 4 ? 2 : 3) void layer_kernel(const __grid_constant__ LayerParams p) {
   __shared__ float shifted[2][Rows][4][kThreads];
-  await_previous_kernel();
   const Volume& v = p.volume;
   const Chains& chains = p.chains;
   const int d = p.dilation;
@@ -31,19 +31,27 @@ __global__ __launch_bounds__(kThreads,
   const int y = phase + chain % chains.chains_per_phase * Rows * d;
   const int x = start - chains.halo + 4 * (threadIdx.x - first_thread);
   const bool active = phase < d && y < v.height && x >= 0 && x < v.width;
+  await_previous_kernel();
+  if (p.starts_next) let_next_kernel_start();
 
   Vector<float, 4> accumulators[Rows][3] = {};
   if (active) {
-    if (p.column_sums) {
+    auto column_sums = [&](int split, int i) {
+      return load<4>(column_sums_of(p.column_sums, v, split * kGroupSlots + slot, i % 3, block.rest) +
+                     (min(y + i / 3 * d, v.height - 1) * column_sums_pitch(v) + x));
+    };
+    if (p.splits > 0) {
 #pragma unroll
-      for (int i = 0; i < Rows * 3; ++i) {
-        accumulators[i / 3][i % 3] = load<4>(column_sums_of(p.column_sums, v, slot, i % 3, block.rest) +
-                                             (min(y + i / 3 * d, v.height - 1) * column_sums_pitch(v) + x));
-      }
+      for (int i = 0; i < Rows * 3; ++i) accumulators[i / 3][i % 3] = column_sums(0, i);
+    }
+#pragma unroll 1
+    for (int split = 1; split < p.splits; ++split) {
+#pragma unroll
+      for (int i = 0; i < Rows * 3; ++i) add_to(accumulators[i / 3][i % 3], column_sums(split, i));
     }
     uint32_t rows[Rows + 2];
 #pragma unroll
-    for (int r = 0; r < Rows + 2; ++r) rows[r] = mirror(y + (r - 1) * d, v.height) * v.width + x;
+    for (int r = 0; r < Rows + 2; ++r) rows[r] = mirror(y + (r - 1) * d, v.height) * v.pitch + x;
     const float* w = static_cast<const float*>(p.weights.data) + slot * p.weights.slot_stride;
     const T* channel = p.input.at<T>(block.rest, 0);
 #pragma unroll(ZTaps == 1 && Aligned ? 2 : 1)
@@ -92,7 +100,7 @@ __global__ __launch_bounds__(kThreads,
       float sum = neighbour(0) + accumulators[r][1][i] + neighbour(1) + bias;
       result[i] = p.relu ? relu(sum) : sum;
     }
-    store_some<Aligned>(output + uint32_t((y + r * d) * v.width + x), narrow<T>(result), v.width - x);
+    store_some<Aligned>(output + uint32_t((y + r * d) * v.pitch + x), narrow<T>(result), v.width - x);
   }
 }
 
@@ -104,13 +112,14 @@ __global__ void plain_layer_kernel(const __grid_constant__ LayerParams p) {
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, plane = index / v.size();
   const int64_t sample = plane / p.slots, slot = plane % p.slots, pixel = index % v.size();
   if (sample >= v.batch) return;
-  const int z = pixel / v.slice_size(), y = pixel / v.width % v.height, x = pixel % v.width, d = p.dilation;
+  const int z = pixel / v.slice_size(), y = pixel / v.pitch % v.height, x = pixel % v.pitch, d = p.dilation;
+  if (x >= v.width) return;
 
   Acc<T> sum = p.bias ? widen(static_cast<const T*>(p.bias)[slot]) : 0;
   for (int tap = 0; tap < v.taps(); ++tap) {
     const T* input = p.input.at<T>(sample, 0) +
                      mirror(z + (tap / 9 - v.z_taps / 2) * d, v.depth) * v.slice_size() +
-                     int64_t(mirror(y + (tap / 3 % 3 - 1) * d, v.height)) * v.width +
+                     int64_t(mirror(y + (tap / 3 % 3 - 1) * d, v.height)) * v.pitch +
                      mirror(x + (tap % 3 - 1) * d, v.width);
     const Acc<T>* w = static_cast<const Acc<T>*>(p.weights.data) + slot * p.weights.slot_stride + tap;
     for (int64_t c = 0; c < p.channels; ++c)
@@ -135,7 +144,7 @@ Error launch_layer(const LayerParams& p, const Target& target) {
     if (p.chains.rows == 2 && p.loads == Loads::Vector) return launch_chains<T, 2, true>(p, target);
     if (p.chains.rows == 4 && p.loads == Loads::Vector) return launch_chains<T, 4, true>(p, target);
   }
-  if (p.chains.rows != 0 || p.column_sums) return no_instantiation();
+  if (p.chains.rows != 0 || p.splits > 0) return no_instantiation();
   const int64_t pixels = p.volume.batch * p.volume.size() * p.slots;
   return launch<plain_layer_kernel<T>>(target, ceil_div(pixels, kThreads), kThreads, 0, p);
 }

@@ -20,13 +20,27 @@ __device__ void fold_mirrored(A& first, A& last, bool first_mirrored, bool last_
   first = folded;
 }
 
+inline int64_t group_blocks(const GroupParams& p, int tile) {
+  const Volume& v = p.volume;
+  return v.batch * ceil_div(v.height, tile) * ceil_div(v.width, tile) *
+         ceil_div(p.channels, p.split_channels);
+}
+
 // The forward pass shifts its column sums only at the end. So every load is aligned, and no tile needs a halo
 // at its sides.
-__device__ inline uint32_t column_sums_pitch(const Volume& v) { return (v.width + 3) & ~3; }
+__device__ inline uint32_t column_sums_pitch(const Volume& v) { return (v.pitch + 3) & ~3; }
 
 __device__ inline float* column_sums_of(float* all, const Volume& v, int slot, int column, int64_t sample) {
   return settled(all + ((slot * 3 + column) * v.batch + sample) * v.height * column_sums_pitch(v));
 }
+
+// The channels of one of a group's blocks.
+struct ChannelSplit {
+  int index, first, count;
+
+  __device__ ChannelSplit(const GroupParams& p, int index)
+      : index(index), first(index * p.split_channels), count(min(p.split_channels, p.channels - first)) {}
+};
 
 // The launchers of forward_group_mma.cu and wgrad_mma.cu.
 template <class T>

@@ -45,7 +45,7 @@ struct Strip {
   // In the order of the taps, and still as stored, so that nothing waits for them until they are used.
   template <bool Mirrors>
   __device__ __forceinline__ void read(T (&samples)[9], int y, const Volume& v, int64_t offset = 0) const {
-    const uint32_t pitch = v.width * sizeof(T);
+    const uint32_t pitch = v.pitch * sizeof(T);
 #pragma unroll
     for (int i = 0; i < 9; ++i) {
       const uint32_t row = Mirrors ? mirror(y + (1 - i / 3) * d, v.height) : y + (1 - i / 3) * d;
@@ -120,7 +120,7 @@ __global__ __launch_bounds__(kWarps * 32, 1) void wgrad_kernel(const __grid_cons
   auto fetch = [&](unsigned index) {
     if (index < tile_count) {
       const int y = fetched.top + own_y, count = y < v.height ? v.width - fetched.left - own_x : 0;
-      const T* row = source + int64_t(y) * v.width;
+      const T* row = source + int64_t(y) * v.pitch;
       T* target = stages + index % kStages * kStageSize + threadIdx.x * 4;
       auto copy = [&](auto is_aligned) {
 #pragma unroll

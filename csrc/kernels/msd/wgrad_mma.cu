@@ -25,8 +25,8 @@ __device__ int error_index(int at, int offset, bool mirrored, int size) {
 
 // A lane's pixels of one row of errors.
 template <class T>
-__device__ Vector<uint32_t, 4> read_errors(const T* slice, int row, const int (&columns)[kOwn], int width) {
-  const T* line = settled(slice + int64_t(row) * width);
+__device__ Vector<uint32_t, 4> read_errors(const T* slice, int row, const int (&columns)[kOwn], int pitch) {
+  const T* line = settled(slice + int64_t(row) * pitch);
   T values[kOwn];
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) values[i] = (row | columns[i]) >= 0 ? line[uint32_t(columns[i])] : T(0.f);
@@ -64,7 +64,7 @@ __global__ __launch_bounds__(kWarps * 32, 2) void wgrad_mma_kernel(const __grid_
 #pragma unroll 4
     for (int c = threadIdx.x / 64; c < staged_groups * kRecordChannels; c += 4) {
       const T* source = p.input.at<T>(fetched.sample, first_channel + c) + fetched.z * v.slice_size() +
-                        int64_t(y) * v.width + x;
+                        int64_t(y) * v.pitch + x;
       T* target = stages + index % 2 * kStageSize + c * kPitch + threadIdx.x % 64 * 4;
       const int count = y < v.height && first_channel + c < p.channels ? v.width - x : 0;
       p.is_aligned ? cp_async_some<4, true>(target, source, count)
@@ -101,7 +101,7 @@ __global__ __launch_bounds__(kWarps * 32, 2) void wgrad_mma_kernel(const __grid_
       };
       find_columns(0);
       const auto centres =
-          read_errors(errors, error_index(tile.top + quad, 0, mirrored & 2, v.height), columns, v.width);
+          read_errors(errors, error_index(tile.top + quad, 0, mirrored & 2, v.height), columns, v.pitch);
       find_columns(dx);
 #pragma unroll 1
       for (int first_row = 0; first_row < kRows; first_row += 2) {
@@ -109,7 +109,7 @@ __global__ __launch_bounds__(kWarps * 32, 2) void wgrad_mma_kernel(const __grid_
 #pragma unroll
         for (int r = 0; r < 2; ++r)
           shifted[r] = read_errors(errors, error_index(tile.top + first_row + r, dy, mirrored & 2, v.height),
-                                   columns, v.width);
+                                   columns, v.pitch);
 #pragma unroll
         for (int g = 0; g < kGroups; ++g) {
           if (g * kRecordChannels >= wanted) break;

@@ -66,7 +66,7 @@ struct Backward {
               if (y <= 0 || (!Stored && y >= ceiling)) grads[i] = 0;
             }
           }
-          if (Stored && p.masked_grad) store(static_cast<T*>(p.masked_grad) + place, narrow<T>(grads));
+          if (Stored && p.masked_grad) store_global(static_cast<T*>(p.masked_grad) + place, narrow<T>(grads));
           if (Stored && schedule == Schedule::Resident)
             store(walk.template kept<T>(1, index), narrow<T>(grads));
           use(place, grads, x);
@@ -80,7 +80,7 @@ struct Backward {
     constexpr int kLanes = Walk<N, schedule>::kLanes;
     A sums[kLanes] = {}, products[kLanes] = {};
     auto add = [&](int64_t place, const Vector<A, N>& grads, const Vector<A, N>& x) {
-      if (General && p.masked_grad) store(static_cast<T*>(p.masked_grad) + place, narrow<T>(grads));
+      if (General && p.masked_grad) store_global(static_cast<T*>(p.masked_grad) + place, narrow<T>(grads));
 #pragma unroll
       for (int i = 0; i < N; ++i)
         sums[i % kLanes] += grads[i], products[i % kLanes] += grads[i] * (x[i] - given[i % kLanes].line.mean);
@@ -122,7 +122,7 @@ struct Backward {
         if (p.corrections) grads[i] -= own.corrections[0] + own.corrections[1] * (x[i] - own.line.mean);
         grads[i] *= own.line.scale;
       }
-      store(static_cast<T*>(p.x_gradient) + place, narrow<T>(grads));
+      store_global(static_cast<T*>(p.x_gradient) + place, narrow<T>(grads));
     };
     General                 ? each<kSlope>(walk, p.grad, constants, finish)
     : clamps() && !p.output ? each<kRecomputed>(walk, p.grad, constants, finish)

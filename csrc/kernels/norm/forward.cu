@@ -86,7 +86,7 @@ struct Forward {
 #pragma unroll
               for (int i = 0; i < N; ++i) values[i] = values[i] > ceiling ? ceiling : relu(values[i]);
             }
-            store(static_cast<T*>(p.output) + place, narrow<T>(values));
+            store_global(static_cast<T*>(p.output) + place, narrow<T>(values));
           });
     };
     General || p.residual ? run(std::true_type()) : run(std::false_type());

@@ -1,6 +1,6 @@
 // Group norm with its activation. Each pass takes two sums over each split of each channel of each sample; a
-// second launch finishes them for each group, and a third maps each element. Backward, a fourth adds the same
-// sums over the samples, which gives the parameters' gradients.
+// second launch finishes them for each group, and a third maps each element. Backward, a fourth beside it
+// adds the same sums over the samples, which gives the parameters' gradients.
 //
 // Tile:   NCHW: one split of one channel for each 1 to 32 lanes. NHWC: some neighbouring vectors of channels,
 //         in every `splits`-th group of pixels of one sample.
@@ -110,13 +110,13 @@ struct GroupForward {
       lines[i] = {statistics.x, get<T>(p.tensors.weight, plane.channel, 1) * statistics.y,
                   get<T>(p.tensors.bias, plane.channel)};
     }
-    auto read = [&](int64_t place, int) { return load<N>(x() + place); };
+    auto read = [&](int64_t place, int index) { return share.walk.template read<T>(0, x(), place, index); };
     share.walk.template each<4>(read, [&](int64_t place, int, const Vector<T, N>& vector) {
       auto values = widen(vector);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = lines[i % kLanes](values[i]);
       activate(p.activation, values);
-      store(static_cast<T*>(p.tensors.output) + place, narrow<T>(values));
+      store_global(static_cast<T*>(p.tensors.output) + place, narrow<T>(values));
     });
   }
 };
@@ -141,9 +141,9 @@ struct GroupBackward {
                   get<T>(t.weight, plane.channel, 1) * get<T>(t.inverse, plane.group),
                   get<T>(t.bias, plane.channel)};
     }
-    auto read = [&](int64_t place, int) {
-      return Vector<Vector<T, N>, 2>{load<N>(static_cast<const T*>(t.grad) + place),
-                                     load<N>(static_cast<const T*>(t.x) + place)};
+    auto read = [&](int64_t place, int index) {
+      return Vector<Vector<T, N>, 2>{share.walk.template read<T>(0, t.grad, place, index),
+                                     share.walk.template read<T>(0, t.x, place, index)};
     };
     constexpr int kAhead = N == 8 && !Nhwc ? 2 : 4;
     share.walk.template each<kAhead>(read, [&](int64_t place, int, const Vector<Vector<T, N>, 2>& vectors) {
@@ -188,7 +188,7 @@ struct GroupBackward {
         const Pair<A> own = corrections[i % kLanes];
         grads[i] = grads[i] * lines[i % kLanes].scale - (own.x + own.y * distances[i]);
       }
-      store(static_cast<T*>(p.tensors.output) + place, narrow<T>(grads));
+      store_global(static_cast<T*>(p.tensors.output) + place, narrow<T>(grads));
     });
   }
 };
@@ -198,6 +198,7 @@ __global__ __launch_bounds__(kSampleThreads,
                              Nhwc ? 2 : 3) void group_sums_kernel(const __grid_constant__ Pass pass) {
   const GroupShare<N, Nhwc> share(pass.p, blockIdx.x);
   await_previous_kernel();
+  let_next_kernel_start();
   double2 own[Nhwc ? N : 1];
   pass.sum(share, own);
   auto keep = [&](int lane, double2 total) {
@@ -217,6 +218,7 @@ __global__ __launch_bounds__(kSampleThreads,
   GroupShare<N, Nhwc> share(pass.p, gridDim.x - 1 - blockIdx.x);
   if (Nhwc) share.walk.reverse();
   await_previous_kernel();
+  if (pass.p.tensors.grad) let_next_kernel_start();
   pass.map(share);
 }
 
@@ -275,7 +277,7 @@ Error launch_group_norm(const GroupParams& p, const Target& target) {
                             : launch_stages<GroupForward<T>, N, is_nhwc()>({p}, target);
     });
   });
-  return error ? error : launch_parameter_sums<T, GroupPartials<T>>(p, target);
+  return error ? error : launch_parameter_sums<T, GroupPartials<T>>(p, target, p.tensors.output);
 }
 
 }  // namespace

@@ -93,6 +93,7 @@ __global__ __launch_bounds__(kSampleThreads,
   const SampleTiling& s = p.tiling;
   const SampleTensors& t = p.tensors;
   await_previous_kernel();
+  if (p.partials) let_next_kernel_start();
 #pragma unroll 1
   for (int64_t tile = blockIdx.x; tile * blockDim.x * N < s.outer * s.inner; tile += gridDim.x) {
     const Columns<N> columns(s, tile);

@@ -77,28 +77,34 @@ __global__ __launch_bounds__(kSampleThreads,
   share.each([&](int k) { x[k] = share.read(t.x, k); });
 
   // The first sum gives a rough mean. The distances from it give the variance, and what the mean lacks.
-  auto distances_from = [&](float origin) {
-    float2 sums{};
-    share.each([&](int k) {
-      const auto values = widen(x[k]);
+  Vector<float, N> distances[Share::kVectors];
+  float2 sums{};
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums += {values[i] - origin, (values[i] - origin) * (values[i] - origin)};
-    });
-    return sums;
-  };
-  const float origin = row_sum({distances_from(0).x, 0}, 0).x * inverse_count;
-  const Moments<float> moments(origin, row_sum(distances_from(origin), 1), inverse_count);
+  for (int k = 0; k < Share::kVectors; ++k) {
+    distances[k] = widen(x[k]);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.x += distances[k][i];
+  }
+  const float origin = row_sum(sums, 0).x * inverse_count;
+  sums = {};
+  share.each([&](int k) {
+#pragma unroll
+    for (float& distance : distances[k].values) distance -= origin, sums += {distance, distance * distance};
+  });
+  sums = row_sum(sums, 1);
+  const Moments<float> moments(origin, sums, inverse_count);
   const float inverse = moments.inverse_deviation(t.eps);
   if (threadIdx.x == 0 && share.channels > 0) {
     static_cast<float*>(t.mean.data)[row] = moments.mean;
     static_cast<float*>(t.inverse.data)[row] = inverse;
   }
 
+  const float shift = -sums.x * inverse_count * inverse;
   share.each([&](int k) {
-    auto values = widen(x[k]);
+    auto values = distances[k];
     const auto weights = Share::parameter(t.weight, k, 1), biases = Share::parameter(t.bias, k, 0);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = fma((values[i] - moments.mean) * inverse, weights[i], biases[i]);
+    for (int i = 0; i < N; ++i) values[i] = fma(fma(values[i], inverse, shift), weights[i], biases[i]);
     share.write(t.output, k, values);
   });
 }
@@ -113,6 +119,7 @@ __global__ __launch_bounds__(kSampleThreads,
   const SampleTensors& t = p.tensors;
   const float inverse_count = s.inverse_count;
   await_previous_kernel();
+  if (p.partials) let_next_kernel_start();
   // Those of the weight and of the bias.
   float2 by_parameters[Share::kVectors][N] = {};
   int buffer = 0;

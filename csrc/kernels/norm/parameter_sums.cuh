@@ -28,9 +28,11 @@ struct ParameterSums {
 };
 
 template <class T, class Partials>
-Error launch_parameter_sums(const typename Partials::Params& p, const Target& target) {
+Error launch_parameter_sums(const typename Partials::Params& p, const Target& target,
+                            bool waits_last = false) {
   if (!p.tensors.weight_gradient.data && !p.tensors.bias_gradient.data) return nullptr;
-  return launch_partial_sums<ParameterSums<T, Partials>>(p, p.tiling.channels, p.tiling.sharers, target);
+  return launch_partial_sums<ParameterSums<T, Partials>>(p, p.tiling.channels, p.tiling.sharers, target,
+                                                         waits_last);
 }
 
 }  // namespace tch_ops::norm

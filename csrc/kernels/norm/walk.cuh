@@ -13,6 +13,7 @@ struct Walk {
   static constexpr int kLanes = Columns ? N : 1;
   int64_t place, step, first_column, jump;
   int count, split, slot_size, to_row_end, row_step, row_size;
+  int lead = 0;  // by columns, how many steps ahead of its loads it calls vectors into L2
 
   // In even steps, which reach no end of a row.
   __device__ Walk(int64_t place, int64_t step, int count)
@@ -26,6 +27,7 @@ struct Walk {
       const int64_t row = int64_t(split) * blockDim.y + threadIdx.y, rows = int64_t(s.splits) * blockDim.y;
       count = first_column < s.columns() ? (s.outer - row + rows - 1) / rows : 0;
       place = row * s.columns() + first_column, step = rows * s.columns();
+      lead = s.lead;
       if (backwards) reverse();
     } else {
       split = block.next(s.splits), first_column = block.rest;
@@ -58,6 +60,8 @@ struct Walk {
   // This thread's vector number `index` of a tensor that a resident block keeps in `slot`.
   template <class T>
   __device__ Vector<T, N> read(int slot, const void* tensor, int64_t place, int index) const {
+    if (Columns && lead > 0 && index + lead < count)
+      prefetch(static_cast<const T*>(tensor) + place + lead * step);
     return load<N>(schedule == Schedule::Resident ? kept<T>(slot, index)
                                                   : static_cast<const T*>(tensor) + place);
   }

@@ -1,11 +1,12 @@
-// The shift convolution of NHWC halves on Hopper, and its wgrad. It is persistent and warp-specialised.
+// The shift convolution of NHWC images on Hopper in halves and TF32, and its wgrad in halves. It is
+// persistent and warp-specialised.
 //
 // Tile:   Two patches of 8 x 8 pixels (M) and 256 filters (N). In wgrad, M is 128 channels and K the pixels.
 // Loads:  One producer warp issues TMA loads of the patches, with the halo that the shifts need, and of the
 //         other operand. Each consumer lane then picks its shifted elements from the patch into registers.
 // Math:   Two consumer warpgroups with wgmma. Their epilogue leaves by TMA stores.
 // Shared: Two or three stages in 192 KB, the store buffers, and the channels' moves.
-// Bound:  The picking: 32 loads of two bytes for each lane and K tile.
+// Bound:  The picking: 32 loads of a half, or 16 of a float, for each lane and K tile.
 #include "abi/shift.h"
 #include "common/shift.cuh"
 #include "common/tensor_map.cuh"
@@ -42,9 +43,9 @@ struct Halo {
         stage_bytes(kFilterBytes + 2 * patch_bytes) {}
 };
 
-// In the forward pass the warpgroups have a patch each, and a K tile is 64 channels. In wgrad they have 64
-// channels each, and a K tile is a patch.
-template <bool IsWgrad>
+// In the forward pass the warpgroups have a patch each, and a K tile is a line of channels. In wgrad they
+// have 64 channels each, and a K tile is a patch.
+template <class T, bool IsWgrad>
 struct Tile {
   int filter, channel = 0, patch, split = 0, k_tiles;
 
@@ -55,7 +56,7 @@ struct Tile {
       const int share = p.patches / p.splits, extra = p.patches % p.splits;
       patch = split * share + min(split, extra), k_tiles = share + (split < extra);
     } else {
-      patch = index * 2, k_tiles = ceil_div(p.channels, 64);
+      patch = index * 2, k_tiles = ceil_div(p.channels, kLine<T>);
     }
   }
 
@@ -63,16 +64,16 @@ struct Tile {
   __device__ int4 corner(const NhwcParams& p, int group, int k_tile) const {
     uint32_t index = patch + (IsWgrad ? k_tile : group);
     const int x = p.across.divmod(index), y = p.down.divmod(index);
-    return {channel + (IsWgrad ? group : k_tile) * 64, x * kSide, y * kSide, int(index)};
+    return {channel + (IsWgrad ? group : k_tile) * kLine<T>, x * kSide, y * kSide, int(index)};
   }
 };
 
-template <bool IsWgrad>
+template <class T, bool IsWgrad>
 __device__ void produce(const NhwcParams& p, const Maps& maps, Shared& shared, const Halo& halo) {
   const int lane = threadIdx.x % 32, group = lane - 4;
   Pipeline pipeline{kStagesBytes / halo.stage_bytes};
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    const Tile<IsWgrad> tile(p, index);
+    const Tile<T, IsWgrad> tile(p, index);
     const int boxes = min(4, ceil_div(p.filters - tile.filter, 64)), filter = tile.filter + lane * 64;
 #pragma unroll 1
     for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, pipeline.advance()) {
@@ -80,7 +81,7 @@ __device__ void produce(const NhwcParams& p, const Maps& maps, Shared& shared, c
       if (group >= 0) {
         at.y -= halo.width, at.z -= halo.width;
       } else {
-        at = IsWgrad ? int4{filter, at.y, at.z, at.w} : int4{k_tile * 64, filter, 0, 0};
+        at = IsWgrad ? int4{filter, at.y, at.z, at.w} : int4{k_tile * kLine<T>, filter, 0, 0};
       }
       const int within = group < 0 ? lane * kBoxBytes : kFilterBytes + group * halo.patch_bytes;
       shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
@@ -98,11 +99,15 @@ __device__ void produce(const NhwcParams& p, const Maps& maps, Shared& shared, c
 }
 
 // The lane's share of one K tile's operand, from `element(channel, y, x)` counted from the patch's corner.
-template <bool IsWgrad, class Element>
+template <class T, bool IsWgrad, class Element>
 __device__ __forceinline__ void pick(Vector<uint32_t, 4> (&operand)[4], int warp, Element&& element) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
+    if (sizeof(T) == 4) {
+      operand[i / 4][i % 4] = element(i / 2 * 4 + lane % 4, warp % 4 * 2 + i % 2, lane / 4);
+      continue;
+    }
     uint32_t pair[2];
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
@@ -115,24 +120,25 @@ __device__ __forceinline__ void pick(Vector<uint32_t, 4> (&operand)[4], int warp
   }
 }
 
-__device__ uint32_t far_element(const NhwcParams& p, int channel, int sample, int y, int x) {
+template <class T>
+__device__ Word<T> far_element(const NhwcParams& p, int channel, int sample, int y, int x) {
   if (channel >= p.channels || sample >= p.batch) return 0;
   const int2 shift = shift_of(p.distances, channel, p.height, p.width);
   y += shift.y, x += shift.x;
   if (unsigned(y) >= p.height || unsigned(x) >= p.width) return 0;
-  return static_cast<const uint16_t*>(
-      p.x)[((int64_t(sample) * p.height + y) * p.width + x) * p.channels + channel];
+  return round_to_tf32<T>(static_cast<const Word<T>*>(
+      p.x)[((int64_t(sample) * p.height + y) * p.width + x) * p.channels + channel]);
 }
 
 // The far way first writes the shifted patch over the loaded one, so that both ways then pick alike.
-[[maybe_unused]] __device__ void fetch_far(const NhwcParams& p, char* patch, const Halo& halo, int4 corner,
-                                           int group) {
+template <class T>
+__device__ void fetch_far(const NhwcParams& p, char* patch, const Halo& halo, int4 corner, int group) {
 #pragma unroll 1
-  for (int i = threadIdx.x % 128; i < 64 * 64; i += 128) {
-    const int channel = i % 64, x = i / 64 % kSide, y = i / 64 / kSide,
+  for (int i = threadIdx.x % 128; i < 64 * kLine<T>; i += 128) {
+    const int channel = i % kLine<T>, x = i / kLine<T> % kSide, y = i / kLine<T> / kSide,
               pixel = (y + halo.width) * halo.pitch + x + halo.width;
-    *reinterpret_cast<uint16_t*>(patch + pixel * kLineBytes + (channel * 2 ^ pixel % 8 * 16)) =
-        far_element(p, corner.x + channel, corner.w, corner.z + y, corner.y + x);
+    *reinterpret_cast<Word<T>*>(patch + pixel * kLineBytes + (channel * int(sizeof(T)) ^ pixel % 8 * 16)) =
+        far_element<T>(p, corner.x + channel, corner.w, corner.z + y, corner.y + x);
   }
   fence_proxy_async();
   warps_sync<4>(group);
@@ -146,19 +152,19 @@ __device__ void consume(const NhwcParams& p, const Maps& maps, Shared& shared, c
   int buffer = 0;
   float accumulators[kFilters / 2];
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    const Tile<IsWgrad> tile(p, index);
+    const Tile<T, IsWgrad> tile(p, index);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, pipeline.advance()) {
       char *stage = shared.stages + pipeline.stage * halo.stage_bytes,
            *patch = stage + kFilterBytes + warp / 4 * halo.patch_bytes;
-      const int8_t* moves = shared.moves + tile.channel + (IsWgrad ? warp / 4 : k_tile) * 64;
+      const int8_t* moves = shared.moves + tile.channel + (IsWgrad ? warp / 4 : k_tile) * kLine<T>;
       shared.full[pipeline.stage].wait(pipeline.phase);
-      if (is_far) fetch_far(p, patch, halo, tile.corner(p, warp / 4, k_tile), warp / 4);
+      if (is_far) fetch_far<T>(p, patch, halo, tile.corner(p, warp / 4, k_tile), warp / 4);
       Vector<uint32_t, 4> operand[4];
-      pick<IsWgrad>(operand, warp, [&](int channel, int y, int x) -> uint32_t {
+      pick<T, IsWgrad>(operand, warp, [&](int channel, int y, int x) -> uint32_t {
         const uint32_t pixel = (y + halo.width) * halo.pitch + x + halo.width + moves[channel];
-        return *reinterpret_cast<const uint16_t*>(patch + pixel * kLineBytes +
-                                                  (channel * 2 ^ pixel % 8 * 16));
+        return *reinterpret_cast<const Word<T>*>(patch + pixel * kLineBytes +
+                                                 (channel * int(sizeof(T)) ^ pixel % 8 * 16));
       });
       wgmma_fence();
 #pragma unroll
@@ -216,7 +222,7 @@ __global__ __launch_bounds__(kThreads, 1) void shift_conv_nhwc_kernel(const __gr
     consume<T, IsWgrad>(p, maps, shared, halo, is_far, warp);
   } else {
     lower_register_limit<56>();
-    if (warp == kConsumers) produce<IsWgrad>(p, maps, shared, halo);
+    if (warp == kConsumers) produce<T, IsWgrad>(p, maps, shared, halo);
   }
 #endif
 }
@@ -233,19 +239,21 @@ Error launch_pass(const NhwcParams& p, const Target& target) {
   Maps maps;
   Error error = nullptr;
   auto map = [&](CUtensorMap& map, const TmaTensor& tensor, int3 box,
-                 CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
+                 CUtensorMapDataType type =
+                     sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16) {
     if (!error) error = encode(map, tensor, type, box, target);
   };
-  const TmaTensor x = dense_tensor(p.x, 2, {p.channels, p.width, p.height, p.batch}),
-                  y = dense_tensor(p.y, 2, {p.filters, p.width, p.height, p.batch});
-  for (int i = 0; i < kHalos; ++i) map(maps.x[i], x, {64, kSide + (2 << i), kSide + (2 << i)});
+  const TmaTensor x = dense_tensor(p.x, sizeof(T), {p.channels, p.width, p.height, p.batch}),
+                  y = dense_tensor(p.y, sizeof(T), {p.filters, p.width, p.height, p.batch});
+  for (int i = 0; i < kHalos; ++i) map(maps.x[i], x, {kLine<T>, kSide + (2 << i), kSide + (2 << i)});
   if (IsWgrad) {
     map(maps.filters, y, {64, kSide, kSide});
     map(maps.out, dense_tensor(p.weight, 4, {p.filters, p.channels, p.splits, 1}), {32, kWarpRows, 1},
         CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
   } else {
-    map(maps.filters, dense_tensor(p.weight, 2, {p.channels, p.filters, 1, 1}), {64, 64, 1});
-    map(maps.out, y, {64, kSide, kWarpRows / kSide});
+    map(maps.filters, dense_tensor(p.weight, sizeof(T), {p.channels, p.filters, 1, 1}), {kLine<T>, 64, 1});
+    map(maps.out, y, {kLine<T>, kSide, kWarpRows / kSide},
+        sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16);
   }
   if (error) return error;
   return launch<shift_conv_nhwc_kernel<T, IsWgrad>>(target, std::min(p.tiles, target.card.sms), kThreads,
@@ -256,6 +264,8 @@ template <class T>
 Error launch_nhwc(const NhwcParams& p, const Target& target) {
   if constexpr (sizeof(T) == 2) {
     return p.splits > 0 ? launch_pass<T, true>(p, target) : launch_pass<T, false>(p, target);
+  } else if constexpr (sizeof(T) == 4) {
+    return p.splits > 0 ? no_instantiation() : launch_pass<T, false>(p, target);
   } else {
     return no_instantiation();
   }

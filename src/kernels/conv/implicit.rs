@@ -178,8 +178,9 @@ pub fn dgrad(
     let is_tiled = conv.axes.map(|Axis { size, kernel, stride, padding, dilation, outputs }| {
         [stride, padding, dilation, size] == [kernel, 0, 1, outputs * stride]
     });
-    let joins_columns =
-        is_tiled[1] && conv.groups == 1 && [channels.stride, across.stride, strides[1]] == [1, conv.channels, 1];
+    let joins_columns = is_tiled[1]
+        && conv.groups == 1
+        && [channels.stride, across.stride, strides[1]] == [1, conv.channels, 1];
     let row = across.size * conv.channels;
     let joins_rows = joins_columns && is_tiled[0] && down.stride == row && row % 64 == 0;
     let mut joined = [1; 2];
@@ -208,7 +209,11 @@ pub fn dgrad(
         };
         let out = Output {
             m: pixels([conv.batch, y.walk.positions, x.walk.positions], spaced),
-            n: Index([Digit::new(joined[1] * conv.channels, strides[1]), Digit::new(joined[0], strides[2]), Digit::ONE]),
+            n: Index([
+                Digit::new(joined[1] * conv.channels, strides[1]),
+                Digit::new(joined[0], strides[2]),
+                Digit::ONE,
+            ]),
             batch: [conv.channels * strides[1], 0],
         };
         let data = GemmData {
@@ -223,7 +228,12 @@ pub fn dgrad(
     Ok(())
 }
 
-pub fn wgrad(launches: &Conv, conv: &ConvProblem, tensors @ [.., gradient]: [&Tensor; 3], loads_early: bool) -> Result<()> {
+pub fn wgrad(
+    launches: &Conv,
+    conv: &ConvProblem,
+    tensors @ [.., gradient]: [&Tensor; 3],
+    loads_early: bool,
+) -> Result<()> {
     let (sizes, (m, n, batch)) = (conv.output_sizes(), weight_indices(conv, gradient));
     let (strides, a) =
         (conv.layout.strides(sizes), windows(conv, conv.input_sizes(), conv.axes.map(Walk::forward)));

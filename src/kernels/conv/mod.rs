@@ -98,7 +98,10 @@ impl Problem for ConvProblem {
         }
         let has_windows = self.pass == Pass::Forward && list.can_run("conv windows", windows::needs(self));
         if has_windows && windows::is_best(self) {
-            list.offer([ConvConfig::Windows], "its long filters would make im2col's columns far larger than the image");
+            list.offer(
+                [ConvConfig::Windows],
+                "its long filters would make im2col's columns far larger than the image",
+            );
         }
         if columns::suits(self) && !self.is_biased {
             list.offer(
@@ -230,7 +233,8 @@ impl<'a> Conv<'a> {
         let (config, sums) = (choose(&problem)?, Cell::new(None));
         let problem = problem.in_layout_of(&config);
         let x = arranged(problem.layout, x)?;
-        let written = if matches!(*config, ConvConfig::Windows) { Layout::ChannelsLast } else { problem.layout };
+        let written =
+            if matches!(*config, ConvConfig::Windows) { Layout::ChannelsLast } else { problem.layout };
         fusion.fill(written, y, |y, fusion| match &*config {
             ConvConfig::Direct(config) => {
                 DirectPass::new(&problem, *config).launch([&x, weight, y], fusion, &self.target)
@@ -282,7 +286,11 @@ impl<'a> Conv<'a> {
     }
 
     /// Each of the gradients of x and the weight that is given. Where both passes take one layout, they share one copy.
-    pub fn backward(&self, [grad, x, weight]: [&Tensor; 3], [by_x, by_weight]: [Option<&Tensor>; 2]) -> Result<()> {
+    pub fn backward(
+        &self,
+        [grad, x, weight]: [&Tensor; 3],
+        [by_x, by_weight]: [Option<&Tensor>; 2],
+    ) -> Result<()> {
         let read = by_x.map(|by_x| self.dgrad(grad, weight, None, by_x)).transpose()?;
         let Some(by_weight) = by_weight else { return Ok(()) };
         self.launch_wgrad([x, read.as_ref().unwrap_or(grad), by_weight], read.is_some())

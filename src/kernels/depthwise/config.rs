@@ -3,7 +3,9 @@
 use std::fmt;
 
 use super::problem::DepthwiseProblem;
-use super::{gather, general, line, polyphase, rolling, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide};
+use super::{
+    gather, general, line, polyphase, rolling, small, stencil, stencil_nhwc, toeplitz_nhwc, volume, wide,
+};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::bytes_of;
 use crate::sys::abi::depthwise::{

@@ -16,7 +16,10 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {
     let has_vectors = [SOURCE, TARGET].map(|image| problem.row_vector(image, 0)) == [width; 2];
     let needs = [
         (
-            problem.is_planar() && y == Axis::untouched(y.size) && is_centred && i64::from(reach) <= LINE_REACH,
+            problem.is_planar()
+                && y == Axis::untouched(y.size)
+                && is_centred
+                && i64::from(reach) <= LINE_REACH,
             "one centred row of up to nine taps, with no stride or dilation",
         ),
         (has_vectors, "NCHW rows of whole 16 bytes"),

@@ -33,9 +33,9 @@ use super::sizes::{Alignment, partial_sum_sharers, small};
 use super::target::{Target, address, bytes_between, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
-    self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, LineParams, PolyphaseParams, SlidingParams,
-    SmallParams, StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzNhwcParams, ToeplitzParams,
-    VolumeParams,
+    self as abi, Conv, Divisor, GatherParams, GeneralParams, Image, LineParams, PolyphaseParams,
+    SlidingParams, SmallParams, StencilNchwParams, StencilNhwcParams, SumParams, ToeplitzNhwcParams,
+    ToeplitzParams, VolumeParams,
 };
 use crate::sys::abi::depthwise_rolling::{RollingExtras, RollingParams};
 use crate::sys::abi::epilogue::Epilogue;

@@ -37,7 +37,10 @@ fn beats(problem: &DepthwiseProblem, rival: &Kernel) -> bool {
         (true, false) => [[30_000, 256], [3_000_000, 256]],
         (true, true) => [[1_000_000, 256], [1_000_000, 256]],
     };
-    let is_stencil = matches!(rival, Kernel::StencilNchw(_) | Kernel::StencilNhwc(_) | Kernel::Line(_) | Kernel::Volume(_));
+    let is_stencil = matches!(
+        rival,
+        Kernel::StencilNchw(_) | Kernel::StencilNhwc(_) | Kernel::Line(_) | Kernel::Volume(_)
+    );
     let [most, longest] = limits[usize::from(!is_stencil)];
     // The others' tiles suffer from a stride, and gain from a single tap.
     match problem.pass {

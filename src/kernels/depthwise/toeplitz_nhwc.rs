@@ -5,9 +5,9 @@ use super::problem::{DepthwiseProblem, MOST_SHARED, TARGET};
 use super::{Costed, DepthwiseConfig, Kernel};
 use crate::kernels::choice::Configs;
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{Alignment, bytes_of, ceil_div, even_piece, round_to, round_up, small};
+use crate::kernels::sizes::{Alignment, bytes_of, ceil_div, even_piece, round_to, small};
 use crate::sys::abi::depthwise::{
-    Divisor, Grid, PlaneBox, TOEPLITZ_NHWC_BLOCKS, TOEPLITZ_NHWC_RESULT_PADDING, TOEPLITZ_NHWC_THREADS, ToeplitzNhwcTiling,
+    Divisor, Grid, PlaneBox, TOEPLITZ_NHWC_BLOCKS, TOEPLITZ_NHWC_THREADS, ToeplitzNhwcTiling,
 };
 
 /// The octets of a tile's row, as the kernel instantiates them.
@@ -69,10 +69,8 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>) {
 }
 
 /// An odd number of vectors in a row keeps a matrix's rows on different banks.
-fn plane_box(start: i64, rows: i64, octets: i64) -> PlaneBox {
-    let pitch = 16 * (octets | 1);
-    let [start, pitch, odd] = small([start, pitch, ceil_div(rows, 2) * pitch]);
-    PlaneBox { start, pitch, odd, quads: Divisor::new(2 * octets) }
+fn plane_box(start: i64, octets: i64) -> PlaneBox {
+    PlaneBox { start: start as i32, pitch: 16 * (octets | 1) as i32, quads: Divisor::new(2 * octets) }
 }
 
 fn config(problem: &DepthwiseProblem, across: i64, vectors: i64) -> Option<Costed> {
@@ -88,13 +86,12 @@ fn config(problem: &DepthwiseProblem, across: i64, vectors: i64) -> Option<Coste
     let rounds = rounds_of(reach);
     let octets = across + if is_wgrad { rounds * (reach - 1) } else { rounds * reach - 1 };
 
-    let rows = round_up(height, 2) + kh - 1;
-    let window = plane_box(0, rows, octets);
-    let grads = plane_box(rows * i64::from(window.pitch), 16, across);
-    let result_pitch = 8 * across + TOEPLITZ_NHWC_RESULT_PADDING;
+    let (window, rows) = (plane_box(0, octets), height + kh - 1);
+    let grads = plane_box(rows * i64::from(window.pitch), across);
+    let result_pitch = 8 * (across | 1);
     let bytes = match is_wgrad {
         true => i64::from(grads.start + 16 * grads.pitch),
-        false => i64::from(grads.start).max(round_up(4 * height * result_pitch, 16)),
+        false => i64::from(grads.start).max(4 * height * result_pitch),
     };
     let plane_bytes = if vectors > 1 { round_to(bytes, 128 / vectors, 128) } else { bytes };
     let entries = if is_wgrad { kh * kw + 1 } else { kh * (kw + 2) };
@@ -109,8 +106,7 @@ fn config(problem: &DepthwiseProblem, across: i64, vectors: i64) -> Option<Coste
     let splits = problem.splits(tasks, groups, resident, 2);
 
     // Of L1, for one plane of a task. A warp's access of global memory takes one for each pixel.
-    // A step's mma.sync count as half as much again as its ldmatrix.
-    let math = (kh + 1) * rounds * (3 * (across + reach - 1) / 2 + if is_wgrad { 3 * reach - 1 } else { reach });
+    let math = kh * rounds * (2 * (across + reach - 1) + if is_wgrad { 3 * reach - 1 } else { reach });
     let moved = (rows * (width + kw - 1) + height * width) / (8 * vectors);
     let (math, staged) =
         (math as f64, (rows * octets / 8 + height * across / if is_wgrad { 8 } else { 2 }) as f64);
@@ -129,7 +125,7 @@ fn config(problem: &DepthwiseProblem, across: i64, vectors: i64) -> Option<Coste
         Blocks { groups, tasks, splits, resident }.clocks((128 * 8 * vectors) as f64 * plane, latency, start);
 
     let [top, left] = problem.axes.map(|axis| -problem.padding(axis));
-    let [height, width, top, left, across, reach, vector_bits, plane_bytes, table_bytes] =
+    let [height, width, top, left, across, reach, vector_bits, plane_bytes, table_bytes, result_pitch] =
         small([
             height,
             width,
@@ -140,6 +136,7 @@ fn config(problem: &DepthwiseProblem, across: i64, vectors: i64) -> Option<Coste
             vectors.ilog2().into(),
             plane_bytes,
             4 * entries,
+            result_pitch,
         ]);
     let grid = Grid::new(groups * splits, [TOEPLITZ_NHWC_THREADS, 1], shared);
     let [column_phases, tiles_across, row_phases, tiles_down, groups, entries, row_entries] =
@@ -163,6 +160,7 @@ fn config(problem: &DepthwiseProblem, across: i64, vectors: i64) -> Option<Coste
         vector_bits,
         plane_bytes,
         table_bytes,
+        result_pitch,
         tasks: tasks as u32,
     };
     Some((

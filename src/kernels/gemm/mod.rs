@@ -57,7 +57,17 @@ pub struct GemmData<'a> {
 impl<'a> GemmData<'a> {
     pub fn new(tensors @ [like, ..]: [&'a Tensor; 3], target: &'a Target) -> Self {
         let [a, b, out] = tensors.map(Tensor::data_ptr);
-        Self { a, b, out, epilogue: Epilogue::default(), sums: None, distances: ptr::null(), loads_early: false, like, target }
+        Self {
+            a,
+            b,
+            out,
+            epilogue: Epilogue::default(),
+            sums: None,
+            distances: ptr::null(),
+            loads_early: false,
+            like,
+            target,
+        }
     }
 
     fn epilogue(&self, [bias_m, bias_n, bias_batch]: [i32; 3]) -> Epilogue {
@@ -134,9 +144,15 @@ impl Problem for GemmProblem {
             self.offer_skinny(list, EMPTY);
         }
         let k_major = |is_wanted: fn(&Self, usize) -> bool| {
-            std::iter::once_with(move || KMajorConfig::new(self, is_wanted)).flatten().map(Box::new).map(GemmConfig::KMajor)
+            std::iter::once_with(move || KMajorConfig::new(self, is_wanted))
+                .flatten()
+                .map(Box::new)
+                .map(GemmConfig::KMajor)
         };
-        list.offer(k_major(k_major::pays), "each value is used so often that a transposed copy repays itself");
+        list.offer(
+            k_major(k_major::pays),
+            "each value is used so often that a transposed copy repays itself",
+        );
         let has_tma = self.offer_wgmma(list);
         if beats_gather && !beats_wgmma {
             list.offer(small(), EMPTY);

@@ -19,8 +19,14 @@ pub struct Images {
 }
 
 impl Images {
+    /// Of 32 x 32 pixels.
+    pub fn tiles(&self) -> i64 {
+        let Volume { batch, depth, height, width, .. } = self.volume;
+        batch * i64::from(depth) * ceil_div(height.into(), 32) * ceil_div(width.into(), 32)
+    }
+
     fn needs_of_tiles(&self) -> [(bool, &'static str); 2] {
-        let pixels = i64::from(self.volume.height) * i64::from(self.volume.width);
+        let pixels = i64::from(self.volume.height) * i64::from(self.volume.pitch);
         [
             (self.kind != Kind::Double, "halves or f32"),
             (pixels <= i32::MAX.into(), "slices of fewer than 2^31 pixels"),
@@ -58,6 +64,8 @@ macro_rules! texts {
 }
 
 texts! {
+    RowsProblem: |p| ("msd rows: {}, {} channels", p.images, p.channels);
+    RowsConfig: |c| ("msd rows {}", if c.pitch.is_some() { "padded" } else { "in-place" });
     BlockProblem: |p| ("msd block: {}, {} slots", p.images, p.slots.len());
     BlockConfig: |c| ("msd block {}", if c.groups.is_empty() { "layer-by-layer" } else { "grouped" });
     GroupProblem: |p| ("msd group: {}, halo {}", p.images, p.halo);
@@ -68,6 +76,48 @@ texts! {
     DgradConfig: |c| ("msd dgrad {}", if c.channels == 0 { "plain".into() } else { format!("channels={} {}", c.channels, c.loads) });
     WgradProblem: |p| ("msd wgrad: {}, slices {}, groups of channels {}", p.images, p.slices, p.groups);
     WgradConfig: |c| ("msd wgrad {}", if c.uses_mma { "mma" } else if c.warps_per_slice == 1 { "ffma" } else { "shared-rows" });
+}
+
+/// Whether a block works on a copy of its channels whose rows are whole vectors.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RowsProblem {
+    pub images: Images,
+    pub channels: i64,
+}
+
+pub struct RowsConfig {
+    /// That of the copy, if there is one.
+    pub pitch: Option<i32>,
+}
+
+impl Problem for RowsProblem {
+    type Config = RowsConfig;
+
+    fn configs(&self, list: &mut Configs<RowsConfig>) {
+        /// A larger block keeps to the memory of its result.
+        const MOST_COPIED_BYTES: i64 = 1 << 30;
+        let Images { kind, volume } = self.images;
+        let pitch = round_up(volume.width.into(), 16 / bytes_of(kind)) as i32;
+        let needs = [
+            (kind != Kind::Double, "halves or f32"),
+            (
+                pitch != volume.width && volume.width >= 32,
+                "rows of 32 pixels or more, which are no whole 16 bytes",
+            ),
+            (self.channels >= 10, "ten channels or more"),
+            (
+                volume.batch * self.channels * volume.size() <= MOST_COPIED_BYTES / bytes_of(kind),
+                "up to 1 GiB of channels",
+            ),
+        ];
+        if list.admits("msd rows padded", needs) {
+            list.offer(
+                [RowsConfig { pitch: Some(pitch) }],
+                "each channel is read so often that vectors repay a copy",
+            );
+        }
+        list.offer([RowsConfig { pitch: None }], "it takes any block");
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -247,12 +297,20 @@ impl Problem for DgradProblem {
                 (self.fits_halo || self.images.volume.z_taps == 1, "2D images, or dilations up to 16"),
             ],
         ) {
-            // Beyond the halo, only the narrowest and the widest block are compiled, with single loads.
-            let (few, row_vector) = if self.fits_halo { (2, self.row_vector) } else { (1, 1) };
-            let channels = if self.channels <= few { self.channels } else { DGRAD_CHANNELS as i32 };
+            // Beyond the halo, only the narrowest and the widest block are compiled.
+            let few = if self.fits_halo { 2 } else { 1 };
+            let is_small = self.images.tiles() * ceil_div(self.channels.into(), DGRAD_CHANNELS) < TUNED_SMS;
+            let counts = match [few, DGRAD_CHANNELS as i32] {
+                _ if self.channels <= few => vec![self.channels],
+                [few, many] if is_small => vec![few, many],
+                [few, many] => vec![many, few],
+            };
+            let configs = counts.into_iter().flat_map(|channels| {
+                loads(self.row_vector).map(move |loads| DgradConfig { channels, loads })
+            });
             list.offer(
-                loads(row_vector).map(|loads| DgradConfig { channels, loads }),
-                "a block's channels share each staged slot",
+                configs,
+                "a block's channels share each staged slot, as far as that leaves each SM a block",
             );
         }
         list.offer([DgradConfig::default()], "it takes any layer");

@@ -10,11 +10,11 @@ use super::views::Channels;
 use super::{Gradients, Layer, LayerStack, Volume};
 use crate::Result;
 use crate::kernels::choice::choose;
-use crate::kernels::sizes::{ceil_div, partial_sum_sharers, small};
+use crate::kernels::sizes::{TUNED_SMS, ceil_div, partial_sum_sharers, small};
 use crate::kernels::target::{Target, address, scratch};
 use crate::sys::abi::msd::{
-    self as abi, DgradParams, GroupParams, LIST_LENGTH, LayerParams, Layers, MAX_HALO, PackParams, Planes,
-    RECORD_CHANNELS, RECORD_SIZE, Records, Slot, SumParams, Weights, WgradParams,
+    self as abi, DgradParams, GroupParams, LIST_LENGTH, LayerParams, Layers, Loads, MAX_HALO, PackParams,
+    Planes, RECORD_CHANNELS, RECORD_SIZE, Records, Slot, SumParams, Weights, WgradParams,
 };
 use crate::tensor::check::accumulator;
 use crate::tensor::wanted;
@@ -145,28 +145,46 @@ impl<'a> Launches<'a> {
             slots: params.slots,
             dilation: params.dilation,
             row_vector: self.row_vector(&params.input).min(self.row_vector(&params.output)),
-            is_grouped: !params.column_sums.is_null(),
+            is_grouped: params.splits > 0,
         })?;
         // SAFETY: the caller vouches for the memory.
         unsafe { LayerParams { chains: config.chains, loads: config.loads, ..params }.launch(&self.target) }
     }
 
-    /// Feeds the group that starts at `slot` from the channels that its first layer reads.
+    /// Among how many blocks a group splits the channels of a tile, so that two are on each SM.
+    pub fn most_group_splits(&self) -> i64 {
+        (2 * TUNED_SMS / self.images.tiles()).clamp(1, 4)
+    }
+
+    /// Feeds the group that starts at `slot` from the channels that its first layer reads, and counts its splits.
     ///
     /// # Safety
-    /// `input` holds those channels, and `column_sums` has room for a group.
-    pub unsafe fn group(&self, slot: i64, input: Planes, column_sums: *mut f32) -> Result<()> {
+    /// `input` holds those channels, and `column_sums` has room for the most splits of a group.
+    pub unsafe fn group(&self, slot: i64, input: Planes, column_sums: *mut f32) -> Result<i32> {
         let dilations = std::array::from_fn(|i| self.stack.layer_of(slot + i as i64).dilation as i32);
         let (halo, channels) =
             (dilations.into_iter().max().unwrap_or(0), self.stack.layer_of(slot).channels as i32);
         let loads =
             choose(&GroupProblem { images: self.images, halo, row_vector: self.row_vector(&input) })?.0;
         let (volume, weights) = (self.images.volume, self.weights(slot, 0));
+        // On the tensor cores a block fills its SM, and a channel is far less work.
+        let (sharers, fewest) = if loads == Loads::Mma { (2, 32) } else { (1, 8) };
+        let splits = (self.most_group_splits() / sharers).min(i64::from(channels) / fewest).max(1);
+        let split_channels = ceil_div(channels.into(), splits) as i32;
+        let params = GroupParams {
+            volume,
+            input,
+            weights,
+            column_sums,
+            channels,
+            split_channels,
+            dilations,
+            halo,
+            loads,
+        };
         // SAFETY: the caller vouches for the memory.
-        unsafe {
-            GroupParams { volume, input, weights, column_sums, channels, dilations, halo, loads }
-                .launch(&self.target)
-        }
+        unsafe { params.launch(&self.target) }
+            .map(|()| ceil_div(channels.into(), split_channels.into()) as i32)
     }
 
     fn row_vector(&self, planes: &Planes) -> i64 {

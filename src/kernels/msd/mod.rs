@@ -9,15 +9,16 @@ mod launches;
 mod stack;
 mod views;
 
-use config::BlockProblem;
+use config::{BlockProblem, Images, RowsProblem};
 use launches::Launches;
 pub use stack::{Gradients, Layer, LayerStack, Volume};
 use tch::{Kind, Tensor};
 use views::{Channels, has_contiguous_planes, with_contiguous_planes};
 
 use super::choice::choose;
+use super::copy::{copy, slice};
 use super::sizes::{ceil_div, round_up};
-use super::target::address;
+use super::target::{address, scratch};
 use crate::Result;
 use crate::sys::abi::msd::{DGRAD_CHANNELS, DgradParams, GROUP_SLOTS, LayerParams, Strided};
 use crate::tensor::check::accumulator;
@@ -44,11 +45,35 @@ pub fn conv(
     Ok(staging.map_or(Ok(()), |staging| output.f_copy_(&staging))?)
 }
 
+/// Room for a block's channels with aligned rows, and its volume, where that pays.
+fn with_padded_rows(stack: &LayerStack, volume: Volume, output: &Tensor) -> Result<Option<(Tensor, Volume)>> {
+    let problem = RowsProblem { images: Images { kind: stack.kind, volume }, channels: stack.all_channels() };
+    let Some(pitch) = (volume.batch > 0).then(|| choose(&problem)).transpose()?.and_then(|rows| rows.pitch)
+    else {
+        return Ok(None);
+    };
+    let sizes = [&output.size()[..output.dim() - 1], &[pitch.into()]].concat();
+    Ok(Some((scratch(output, &sizes, stack.kind)?, Volume { pitch, ..volume })))
+}
+
+fn without_padding(planes: &Tensor, volume: Volume) -> Result<Tensor> {
+    Ok(planes.f_narrow(-1, 0, volume.width.into())?)
+}
+
 pub fn block(stack: &LayerStack, volume: Volume, x: &Tensor, bias: &Tensor, output: &Tensor) -> Result<()> {
-    output.f_narrow(1, 0, stack.input_channels())?.f_copy_(x)?;
+    let Some((padded, volume)) = with_padded_rows(stack, volume, output)? else {
+        return fill_block(stack, volume, x, bias, output);
+    };
+    fill_block(stack, volume, x, bias, &padded)?;
+    copy(&without_padding(&padded, volume)?, output)
+}
+
+/// `output` has the volume's pitch.
+fn fill_block(stack: &LayerStack, volume: Volume, x: &Tensor, bias: &Tensor, output: &Tensor) -> Result<()> {
+    without_padding(&output.f_narrow(1, 0, stack.input_channels())?, volume)?.f_copy_(x)?;
     let Some(launches) = Launches::new(stack, volume, None)? else { return Ok(()) };
     let (channels, bias) = (Channels::of(output), bias.f_contiguous()?);
-    let sums_per_slot = 3 * volume.batch * i64::from(volume.height) * round_up(volume.width.into(), 4);
+    let sums_per_slot = 3 * volume.batch * i64::from(volume.height) * round_up(volume.pitch.into(), 4);
     let slots = stack
         .layers
         .iter()
@@ -56,19 +81,19 @@ pub fn block(stack: &LayerStack, volume: Volume, x: &Tensor, bias: &Tensor, outp
     let config = choose(&BlockProblem { images: launches.images, slots: slots.collect() })?;
     let starts_group = |slot: i64| config.groups.binary_search(&slot).is_ok();
     let buffer = (!config.groups.is_empty())
-        .then(|| launches.scratch(&[GROUP_SLOTS, sums_per_slot], Kind::Float))
+        .then(|| launches.scratch(&[launches.most_group_splits(), GROUP_SLOTS, sums_per_slot], Kind::Float))
         .transpose()?;
     let sums = address(buffer.as_ref()).cast::<f32>();
 
-    // The slots of the latest group, and how many channels it covered.
-    let (mut group, mut covered, mut slot) = (0..0, 0, 0);
+    // The slots of the latest group, how many channels it covered, and in how many splits.
+    let (mut group, mut covered, mut splits, mut slot) = (0..0, 0, 0, 0);
     while slot < stack.slots() {
         let layer = stack.layer_of(slot);
         if starts_group(slot) {
             (group, covered) = (slot..slot + GROUP_SLOTS, layer.channels);
 
             // SAFETY: the output holds the covered channels, and `sums` has room for a group.
-            unsafe { launches.group(slot, channels.from(0), sums) }?;
+            splits = unsafe { launches.group(slot, channels.from(0), sums) }?;
         }
         let layer_end = layer.first_slot + layer.width;
         let end =
@@ -79,7 +104,9 @@ pub fn block(stack: &LayerStack, volume: Volume, x: &Tensor, bias: &Tensor, outp
             if group.contains(&slot) { covered } else { 0 },
             Some(&bias),
         );
+        params.starts_next = (end < stack.slots() && config.groups.is_empty() && volume.z_taps == 1).into();
         if group.contains(&slot) {
+            params.splits = splits;
             params.column_sums = sums.wrapping_add(((slot - group.start) * sums_per_slot) as usize);
         }
         // SAFETY: the output has a channel for each slot, and these slots lie all inside or all outside the group.
@@ -132,9 +159,12 @@ pub fn block_backward(
     output: &Tensor,
     mut gradients: Gradients,
 ) -> Result<()> {
+    let (output, volume) = match with_padded_rows(stack, volume, output)? {
+        Some((padded, volume)) if slice(output, &vec![0; output.dim()], &padded)? => (padded, volume),
+        _ => (with_contiguous_planes(output)?, volume),
+    };
     let Some(launches) = Launches::new(stack, volume, Some(&mut gradients))? else { return Ok(()) };
     let (inputs, lowest) = (stack.input_channels(), gradients.lowest_channel(stack));
-    let output = with_contiguous_planes(output)?;
     let buffer = launches.scratch(&output.size(), stack.kind)?;
     // The sums in waiting may take a quarter of the output's size, which shortens a shallow block's groups.
     let wide = accumulator(stack.kind);
@@ -181,7 +211,7 @@ pub fn block_backward(
     }
     drop(waiting);
     if let Some(gradient) = &mut gradients.x {
-        gradient.f_copy_(&buffer.f_narrow(1, 0, inputs)?)?;
+        gradient.f_copy_(&without_padding(&buffer.f_narrow(1, 0, inputs)?, volume)?)?;
     }
     // SAFETY: the errors of every slot from the lowest wanted one on have been written.
     unsafe { launches.parameter_gradients(activations.from(0), errors.from(inputs), &gradients) }

@@ -6,7 +6,7 @@ pub use crate::sys::abi::msd::Volume;
 
 impl Volume {
     pub fn size(&self) -> i64 {
-        i64::from(self.depth) * i64::from(self.height) * i64::from(self.width)
+        i64::from(self.depth) * i64::from(self.height) * i64::from(self.pitch)
     }
 
     pub fn taps(&self) -> i64 {

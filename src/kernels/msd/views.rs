@@ -47,7 +47,7 @@ impl Planes {
     /// The widest vector, up to 16 bytes, at whose alignment every row starts.
     pub(super) fn row_vector(&self, volume: &Volume, kind: tch::Kind) -> i64 {
         Alignment::of([self.data])
-            .vector(kind, i64::from(volume.width) | self.batch_stride | self.channel_stride)
+            .vector(kind, i64::from(volume.pitch) | self.batch_stride | self.channel_stride)
     }
 }
 

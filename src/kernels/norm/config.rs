@@ -9,6 +9,7 @@ use crate::kernels::sizes::{
     Alignment, LONGEST_THREAD_SUM, TUNED_SMS, bytes_of, ceil_div, partial_sum_sharers, round_up, type_name,
 };
 use crate::sys::abi::norm::{COLUMN_THREADS, Card, Grid, NCHW_THREADS, RESIDENT_THREADS, Schedule, Tiling};
+use crate::tensor::activation::Activation;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct NormProblem {
@@ -16,6 +17,7 @@ pub struct NormProblem {
     pub kind: Kind,
     /// `[outer, channels, inner]`
     pub sizes: [i64; 3],
+    pub activation: Activation,
     /// Of all tensors of that shape.
     pub alignment: Alignment,
     pub is_backward: bool,
@@ -113,6 +115,9 @@ impl NormProblem {
             _ if splits == 1 => 0,
             _ => splits,
         };
+        // Such an activation leaves the threads too few loads under way. Without one, prefetches only crowd L2.
+        let is_slow = matches!(self.activation, Activation::Silu | Activation::Gelu);
+        let lead = if is_slow && outer * channels * inner > 1 << 24 { 4 } else { 0 };
         let tiling = Tiling {
             outer,
             channels,
@@ -122,6 +127,7 @@ impl NormProblem {
             schedule,
             splits: splits as i32,
             vector: vector as i32,
+            lead: lead as i32,
             sharers: partial_sum_sharers(channels, per_channel),
             grid,
         };

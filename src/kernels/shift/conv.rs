@@ -1,5 +1,5 @@
-//! The shift convolution: `conv_nchw.cu` and `conv_nhwc.cu` of `csrc/kernels/shift` where they apply, and otherwise a
-//! GEMM that gathers single elements.
+//! The shift convolution: `conv_nchw.cu` and `conv_nhwc.cu` of `csrc/kernels/shift` where they apply and pay, and
+//! otherwise a 1x1 convolution of the moved image, or a GEMM that gathers single elements.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -7,13 +7,15 @@ use std::fmt;
 use tch::Tensor;
 
 use crate::Result;
+use crate::dispatch::Dim;
 use crate::kernels::choice::{Configs, Problem, choose};
 use crate::kernels::conv::{Conv, Geometry, Pass, Shifts};
 use crate::kernels::copy::arranged;
 use crate::kernels::gemm::{Index, Output, SplitK};
-use crate::kernels::sizes::{Alignment, TUNED_SMS, ceil_div, small};
+use crate::kernels::sizes::{Alignment, TUNED_SMS, ceil_div, round_up, small};
 use crate::kernels::target::{Target, address};
 use crate::kernels::{Fusion, Machine};
+use crate::sys::abi::index::Axis;
 use crate::sys::abi::shift::{
     Divisor, Epilogue, MAX_CHANNELS, NchwParams, NhwcParams, PATCH_SIDE, TILE_CHANNELS, TILE_FILTERS,
 };
@@ -40,6 +42,8 @@ impl fmt::Display for ShiftConvProblem {
 enum ShiftConvConfig {
     Nchw(NchwParams),
     Nhwc(NhwcParams),
+    /// Moves the image first, and keeps only the pixels that the stride meets.
+    Moved,
     Gather,
 }
 
@@ -48,6 +52,7 @@ impl fmt::Display for ShiftConvConfig {
         match self {
             Self::Nchw(params) => write!(f, "shift-conv mma filters={}", 8 * params.n_tiles),
             Self::Nhwc(_) => f.write_str("shift-conv wgmma"),
+            Self::Moved => f.write_str("shift-conv moved"),
             Self::Gather => f.write_str("shift-conv gather"),
         }
     }
@@ -60,9 +65,23 @@ impl Problem for ShiftConvProblem {
         let (Geometry { filters, axes, layout, .. }, vector) = (self.geometry, self.machine.vector());
         let [batch, channels, height, width] = self.geometry.input_sizes();
         let widest = channels.max(filters);
+        let is_strided = axes.iter().any(|axis| axis.stride > 1);
+        let can_move =
+            list.can_run("shift-conv moved", [(!(self.has_border && is_strided), "zero fill or stride 1")]);
+        let is_nchw = layout == Layout::Contiguous;
+        // Otherwise the GEMM gathers single elements either way.
+        let gains_vectors = can_move && (!is_nchw || is_strided || height * width % vector == 0);
+        // In NHWC each tile of filters picks its elements again, and a patch may lie mostly beyond the image.
+        let patched = round_up(height, PATCH_SIDE) * round_up(width, PATCH_SIDE);
+        let is_wasteful =
+            if is_nchw { filters > 64 } else { filters > TILE_FILTERS || height * width < patched / 10 * 7 };
+        let is_moved_best = gains_vectors && self.machine.has_wgmma && is_wasteful;
+        if is_moved_best {
+            list.offer([ShiftConvConfig::Moved], "the GEMM's full tiles repay a pass over the image");
+        }
         let needs = [
             (self.machine.has_tensor_cores(), "halves or TF32"),
-            (!self.has_border && axes.iter().all(|axis| axis.stride == 1), "zero fill and stride 1"),
+            (!self.has_border && !is_strided, "zero fill and stride 1"),
             (
                 channels % vector == 0 && self.alignment == Alignment::FULL,
                 "aligned tensors, and channels of whole 16 bytes",
@@ -73,8 +92,11 @@ impl Problem for ShiftConvProblem {
         if list.admits("shift-conv mma, wgmma", needs) {
             if layout == Layout::ChannelsLast {
                 let needs = [
-                    (self.machine.has_wgmma && vector == 8, "Hopper and halves"),
-                    (filters % 8 == 0, "filters in eights"),
+                    (
+                        self.machine.has_wgmma && (vector == 8 || self.pass == Pass::Forward),
+                        "Hopper, and for wgrad halves",
+                    ),
+                    (filters % vector == 0, "filters of whole 16 bytes"),
                 ];
                 if list.admits("shift-conv wgmma", needs) {
                     list.offer([self.nhwc()], "TMA brings patches with their halo, from which lanes pick");
@@ -86,12 +108,15 @@ impl Problem for ShiftConvProblem {
                     "planes of whole 16 bytes, and rows of at least that",
                 )],
             ) {
-                let n_tiles = if filters <= 16 { [2, 8] } else { [8, 2] };
+                let n_tiles = if filters <= 32 { [2, 8] } else { [8, 2] };
                 list.offer(
                     n_tiles.map(|n_tiles| self.nchw(n_tiles)),
                     "it makes each shifted vector from two aligned ones",
                 );
             }
+        }
+        if gains_vectors && !is_moved_best {
+            list.offer([ShiftConvConfig::Moved], "the GEMM then loads vectors");
         }
         list.offer([ShiftConvConfig::Gather], "it takes any geometry");
     }
@@ -183,7 +208,7 @@ impl ShiftConvConfig {
                 Self::Nhwc(params) => {
                     NhwcParams { x, y, weight, epilogue, distances, ..params }.launch(target)
                 }
-                Self::Gather => unreachable!("the GEMM has its own launcher"),
+                Self::Moved | Self::Gather => unreachable!("the GEMM has its own launcher"),
             }
         }
     }
@@ -200,6 +225,29 @@ fn problem(
     ShiftConvProblem { machine: conv.machine, geometry, pass, has_border, alignment }
 }
 
+/// The plain 1x1 convolution of the pixels that the stride meets, and room for those.
+fn pointwise(geometry: Geometry, like: &Tensor) -> Result<(Conv<'static>, Tensor)> {
+    let geometry = Geometry { axes: geometry.axes.map(|axis| Axis::untouched(axis.outputs)), ..geometry };
+    let image = geometry.layout.empty(like, &geometry.input_sizes().map(Dim::from), like.f_kind()?)?;
+    Ok((Conv::new(geometry, like, None)?, image))
+}
+
+fn stride_of(geometry: Geometry) -> [i64; 2] {
+    geometry.axes.map(|axis| axis.stride.into())
+}
+
+fn moved(geometry: Geometry, shifts: Shifts, x: &Tensor) -> Result<(Conv<'static>, Tensor)> {
+    let (conv, image) = pointwise(geometry, x)?;
+    super::shift(geometry.layout, [x, &image], shifts, stride_of(geometry), false).map(|()| (conv, image))
+}
+
+/// With zero fill. `gradient` is dense in the geometry's layout.
+pub fn dgrad(geometry: Geometry, shifts: Shifts, [grad, weight, gradient]: [&Tensor; 3]) -> Result<()> {
+    let (conv, image) = pointwise(geometry, grad)?;
+    conv.backward([grad, &image, weight], [Some(&image), None])?;
+    super::shift(geometry.layout, [&image, gradient], shifts, stride_of(geometry), true)
+}
+
 /// The weight is `[filters, channels, 1, 1]`, and `y` is dense in the geometry's layout.
 pub fn forward(
     geometry: Geometry,
@@ -210,8 +258,13 @@ pub fn forward(
     let (conv, x, weight) =
         (Conv::new(geometry, x, Some(shifts))?, arranged(geometry.layout, x)?, weight.f_contiguous()?);
     let config = choose(&problem(&conv, geometry, Pass::Forward, shifts, [&x, y, &weight]))?;
-    if matches!(*config, ShiftConvConfig::Gather) {
-        return conv.forward(&x, &weight, Fusion::of_bias(bias), y).map(drop);
+    let convolve = |conv: Conv, x: &Tensor| conv.forward(x, &weight, Fusion::of_bias(bias), y).map(drop);
+    match *config {
+        ShiftConvConfig::Moved => {
+            return moved(geometry, shifts, &x).and_then(|(conv, x)| convolve(conv, &x));
+        }
+        ShiftConvConfig::Gather => return convolve(conv, &x),
+        _ => {}
     }
     let bias = bias.map(Tensor::f_contiguous).transpose()?;
     // SAFETY: all are dense, with the geometry's sizes.
@@ -231,6 +284,9 @@ pub fn wgrad(geometry: Geometry, shifts: Shifts, [x, grad, gradient]: [&Tensor; 
     let (m, n, splits) = match *config {
         ShiftConvConfig::Nchw(params) => (filters, channels, params.splits),
         ShiftConvConfig::Nhwc(params) => (channels, filters, params.splits),
+        ShiftConvConfig::Moved => {
+            return moved(geometry, shifts, &x).and_then(|(conv, x)| conv.wgrad(&x, &grad, gradient));
+        }
         ShiftConvConfig::Gather => return conv.wgrad(&x, &grad, gradient),
     };
     let split_k = SplitK::new(splits.into(), [1; 2], Output { m, n, batch: [0; 2] }, conv.machine.kind);

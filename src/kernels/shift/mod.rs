@@ -9,38 +9,40 @@ use tch::{Kind, Tensor};
 use super::choice::{Configs, Problem, choose};
 use super::conv::Shifts;
 use super::copy::arranged;
-use super::sizes::{Alignment, bytes_of, even_piece, small, type_name};
+use super::sizes::{Alignment, bytes_of, ceil_div, even_piece, small, type_name};
 use super::target::Target;
 use crate::Result;
-use crate::sys::abi::shift::{Divisor, MoveParams};
+use crate::sys::abi::shift::{Divisor, MoveParams, Sampled};
 use crate::tensor::layout::Layout;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct ShiftProblem {
     kind: Kind,
     layout: Layout,
-    /// Channels, height and width.
-    sizes: [i64; 3],
+    channels: i64,
+    /// The target's height and width, and how far its pixels lie apart in the whole image.
+    sides: [i64; 2],
+    spacing: [i64; 2],
     /// Of the source and the target.
     alignments: [Alignment; 2],
 }
 
 impl fmt::Display for ShiftProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "shift: {}, {} {:?}", type_name(self.kind), self.layout, self.sizes)
+        let Self { kind, layout, channels, sides: [height, width], spacing, .. } = self;
+        write!(f, "shift: {}, {layout} [{channels}, {height}, {width}], stride {spacing:?}", type_name(*kind))
     }
 }
 
-/// With the sizes and the tiling alone.
-struct ShiftConfig(MoveParams);
+struct ShiftConfig {
+    /// Rows and columns, of the tiled kernel.
+    tile: Option<[i64; 2]>,
+    vector: i64,
+}
 
 impl fmt::Display for ShiftConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.tile_rows > 0 {
-            f.write_str("shift tiles")
-        } else {
-            write!(f, "shift vector={}", self.0.vector)
-        }
+        write!(f, "shift {}vector={}", if self.tile.is_some() { "tiles " } else { "" }, self.vector)
     }
 }
 
@@ -48,62 +50,73 @@ impl Problem for ShiftProblem {
     type Config = ShiftConfig;
 
     fn configs(&self, list: &mut Configs<ShiftConfig>) {
-        let ([channels, height, width], [source, target]) = (self.sizes, self.alignments);
-        let run = if height * width <= i32::MAX.into() { height * width } else { width };
-        let config = |[tile_rows, tile_columns]: [i64; 2], vector| {
-            let [by_channels, by_vectors, by_runs, by_columns] =
-                [channels, run / vector, height * width / run, width].map(Divisor::new);
-            let [channels, height, width, tile_rows, tile_columns, vector] =
-                small([channels, height, width, tile_rows, tile_columns, vector]);
-            let is_nhwc = (self.layout == Layout::ChannelsLast).into();
-            ShiftConfig(MoveParams {
-                channels,
-                height,
-                width,
-                is_nhwc,
-                tile_rows,
-                tile_columns,
-                vector,
-                by_channels,
-                by_vectors,
-                by_runs,
-                by_columns,
-                ..Default::default()
-            })
-        };
-        let has_vectors = source.min(target).vector(self.kind, channels) * bytes_of(self.kind) == 16;
+        let Self { kind, channels, sides, spacing, alignments: [source, target], .. } = *self;
+        let vector = source.min(target).vector(kind, channels);
         if self.layout == Layout::Contiguous {
-            let vectors = target.vectors(self.kind, run).filter(|&vector| vector > 1);
-            list.offer(vectors.map(|vector| config([0; 2], vector)), "the planes are whole vectors");
+            let vectors = target.vectors(kind, channels * sides[0] * sides[1]).filter(|&vector| vector > 1);
+            list.offer(vectors.map(|vector| ShiftConfig { tile: None, vector }), "a sample is whole vectors");
         } else if list.admits(
             "shift tiles",
-            [(has_vectors && self.kind != Kind::Double, "aligned channels of whole 16 bytes, and no f64")],
+            [(
+                vector * bytes_of(kind) >= 8 && kind != Kind::Double,
+                "aligned channels of whole 8 bytes, and no f64",
+            )],
         ) {
+            let tile = Some([0, 1].map(|i| even_piece(sides[i], ceil_div(16, spacing[i]))));
             list.offer(
-                [config([height, width].map(|side| even_piece(side, 16)), 1)],
+                [ShiftConfig { tile, vector }],
                 "a pixel's channels come from different pixels, which a tile holds",
             );
         }
-        list.offer([config([0; 2], 1)], "it takes any size");
+        list.offer([ShiftConfig { tile: None, vector: 1 }], "it takes any size");
     }
 }
 
-/// `target` is dense in `layout`, and not empty. The sides and the channels fit 31 bits.
-pub fn shift(layout: Layout, x: &Tensor, shifts: Shifts, is_adjoint: bool, target: &Tensor) -> Result<()> {
-    let (source, (batch, channels, height, width)) = (arranged(layout, x)?, x.size4()?);
+/// `target` is dense in `layout`, and not empty. The sides and the channels fit 31 bits. With a `stride`, which allows no
+/// border, the target has only those pixels of the moved image; or in the adjoint `x` does.
+pub fn shift(
+    layout: Layout,
+    [x, target]: [&Tensor; 2],
+    shifts: Shifts,
+    stride: [i64; 2],
+    is_adjoint: bool,
+) -> Result<()> {
+    let (source, (batch, channels, height, width)) = (arranged(layout, x)?, target.size4()?);
+    let spacings = if is_adjoint { [stride, [1; 2]] } else { [[1; 2], stride] };
     let alignments = [&source, target].map(|tensor| Alignment::of([tensor.data_ptr()]));
-    let config =
-        choose(&ShiftProblem { kind: x.f_kind()?, layout, sizes: [channels, height, width], alignments })?;
-    let [border_y, border_x] = small(shifts.border);
+    let problem = ShiftProblem {
+        kind: x.f_kind()?,
+        layout,
+        channels,
+        sides: [height, width],
+        spacing: spacings[1],
+        alignments,
+    };
+    let ShiftConfig { tile, vector } = *choose(&problem)?;
+    let sampled = |image: &Tensor, spacing: [i64; 2]| {
+        let sizes = image.size();
+        let [height, width, spacing_y, spacing_x] =
+            [sizes[2], sizes[3], spacing[0], spacing[1]].map(Divisor::new);
+        Sampled { data: image.data_ptr(), height, width, spacing_y, spacing_x }
+    };
+    let whole = if is_adjoint { target } else { x }.size();
+    let ([border_y, border_x], [tile_rows, tile_columns]) =
+        (small(shifts.border), small(tile.unwrap_or_default()));
     let params = MoveParams {
-        source: source.data_ptr(),
-        target: target.data_ptr(),
+        source: sampled(&source, spacings[0]),
+        target: sampled(target, spacings[1]),
         distances: shifts.distances.data_ptr().cast(),
         batch,
+        channels: Divisor::new(channels),
+        height: whole[2] as i32,
+        width: whole[3] as i32,
         border_y,
         border_x,
+        is_nhwc: (layout == Layout::ChannelsLast).into(),
         is_adjoint: is_adjoint.into(),
-        ..config.0
+        tile_rows,
+        tile_columns,
+        vector: vector as i32,
     };
     // SAFETY: all three are dense, with the checked sizes.
     unsafe { params.launch(&Target::of(x)?) }

@@ -48,7 +48,8 @@ fn stacked_slices(conv: &ConvNdCall) -> Result<[Tensor; 2]> {
     }
     if conv.layout == Layout::Contiguous {
         // [N * D', C * kd, H * W]
-        let slices = stack(&conv.x.f_flatten(3, 4)?.f_unsqueeze(3)?, depth)?.f_flatten(2, 4)?.f_flatten(0, 1)?;
+        let slices =
+            stack(&conv.x.f_flatten(3, 4)?.f_unsqueeze(3)?, depth)?.f_flatten(2, 4)?.f_flatten(0, 1)?;
         return Ok([unflatten(&slices, 2, &shape[3..])?, conv.weight.f_flatten(1, 2)?]);
     }
     // [N, 1, D, H * W * groups, C / groups], and then [N * D', H * W, groups * kd * C / groups].

@@ -50,7 +50,8 @@ impl Operator for Stack {
 
     fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
         let (window, stacked) = (Window::of(args)?, &mut outputs[0]);
-        let padded = args.tensor("x")?.f_constant_pad_nd([0, 0, 0, 0, window.padding[0], window.padding[0]])?;
+        let padded =
+            args.tensor("x")?.f_constant_pad_nd([0, 0, 0, 0, window.padding[0], window.padding[0]])?;
         Ok(stacked.f_copy_(&Tensor::f_stack(&taps_of(&padded, window, stacked)?, 4)?)?)
     }
 

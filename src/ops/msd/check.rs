@@ -113,6 +113,7 @@ impl<'a> MsdCall<'a> {
             height: side(rank - 2)?,
             width: side(rank - 1)?,
             z_taps,
+            pitch: side(rank - 1)?,
         })
     }
 }

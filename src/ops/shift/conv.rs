@@ -12,6 +12,7 @@ use crate::kernels::shift::conv as kernels;
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, bias_gradient};
 use crate::ops::{Builtin, panicking};
+use crate::sys::is_grad_enabled;
 use crate::tensor::check;
 use crate::tensor::window::{Window, pair};
 
@@ -111,6 +112,10 @@ impl<'a> ShiftConvCall<'a> {
     }
 
     fn x_gradient(&self, grad: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        // The composite would write the zeros between the strides, and read them again. Only it has a derivative.
+        if self.window.stride != [1; 2] && self.moves.border == [0; 2] && !is_grad_enabled() {
+            return InputGradient::call_one(&self.arguments([grad.into(), self.x.into(), weight.into()]));
+        }
         let moved = conv::one_gradient([grad, self.x, &as_filters(weight)?], self.window, Some(1), 0)?;
         let [shifts, border] = self.moves.arguments();
         Shift::<true>::call_one(&[moved.into(), shifts, border])
@@ -160,6 +165,46 @@ impl Operator for ShiftConv {
             ("bias", pass.needs("bias")?.then(|| bias_gradient(grad))),
         ];
         conv::set_some(pass, results)
+    }
+}
+
+/// With zero fill. x gives only its shape and its layout.
+pub struct InputGradient;
+
+impl InputGradient {
+    fn run(
+        args: &Args,
+        outputs: &mut [Tensor],
+        compute: impl FnOnce(&ShiftConvCall, &Tensor, &mut Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let grad = args.tensor("grad")?;
+        if grad.numel() == 0 { Ok(()) } else { compute(&ShiftConvCall::of(args)?, grad, &mut outputs[0]) }
+    }
+}
+
+impl Operator for InputGradient {
+    const SCHEMA: &str = "tch_ops::_shift_conv_input_gradient(Tensor grad, Tensor x, Tensor weight, Tensor shifts, \
+                          int[2] stride, int[2]? keep_border) -> Tensor";
+
+    fn outputs(args: &Args) -> Result<Vec<Tensor>> {
+        let call = ShiftConvCall::of(args)?;
+        let (checked, border) = (call.checked()?, call.moves.border);
+        require!(border == [0; 2], "keep_border", "none", format_args!("{border:?}"));
+        check::has_kind_and_shape("grad", args.tensor("grad")?, checked.kind, &checked.output_shape)?;
+        Ok(vec![checked.layout.empty(call.x, &shape(call.x)?, checked.kind)?])
+    }
+
+    fn cpu(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        Self::run(args, outputs, |call, grad, gradient| {
+            conv::cpu::backward(&call.checked()?, grad, [Some(gradient.shallow_clone()), None, None])?;
+            Ok(gradient.f_copy_(&call.moves.on_cpu(gradient, true)?)?)
+        })
+    }
+
+    fn cuda(args: &Args, outputs: &mut [Tensor]) -> Result<()> {
+        Self::run(args, outputs, |call, grad, gradient| {
+            call.on_cuda(|geometry, shifts| kernels::dgrad(geometry, shifts, [grad, &call.filters, gradient]))
+        })
     }
 }
 

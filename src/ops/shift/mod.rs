@@ -71,7 +71,7 @@ impl<'a> Moves<'a> {
     fn on_cuda(&self, x: &Tensor, target: &Tensor, is_adjoint: bool) -> Result<()> {
         Window::default().axes("x", &x.size()[2..], [1; 2])?;
         let shifts = Shifts { distances: &self.distances()?, border: self.border };
-        kernels::shift(Layout::of(x)?, x, shifts, is_adjoint, target)
+        kernels::shift(Layout::of(x)?, [x, target], shifts, [1; 2], is_adjoint)
     }
 
     /// By libtorch's gather, or for the adjoint its scatter. Pixels outside the image are one more, which is zero.

@@ -157,7 +157,7 @@ table! {
         conv_batch_norm_line = conv_batch_norm(&[3, 8, 40], 8, geometry(&[[3, 1, 1, 1]], 1), "affine gelu");
         conv_transpose_up = conv_transpose(&[2, 48, 7, 9], 40, geometry(&[[2, 2, 0, 1]; 2], 1), true);
         conv_transpose_up_lines = conv_transpose(&[3, 72, 5, 9], 64, geometry(&[[3, 3, 0, 1], [2, 2, 0, 1]], 1), true);
-        conv_filter_bank_stride = conv(&[3, 2, 500], 20, geometry(&[[70, 3, 9, 1]], 1), "bias residual gelu");
+        conv_filter_bank_stride = conv(&[3, 1, 1100], 20, geometry(&[[70, 3, 9, 1]], 1), "bias residual gelu");
         conv_3d_dilated = conv(&[2, 8, 11, 3, 4], 8, geometry(&[[4, 2, 3, 2], [3, 1, 1, 1], [1, 1, 0, 1]], 1), "bias");
         conv_transpose_gaps = conv_transpose(&[2, 80, 5, 6], 80, geometry(&[[2, 3, 0, 1, 1], [3, 2, 1, 1, 1]], 2), true);
         conv_transpose_up_3d = conv_transpose(&[2, 16, 3, 4, 5], 8, geometry(&[[2, 2, 0, 1]; 3], 1), true);
@@ -223,6 +223,7 @@ table! {
         im2col_one_window = im2col(&[2, 3, 3, 4], [9, 10], window([1, 1], [3, 3], [1, 1]));
         irnn_one_pixel = irnn(&[70, 3, 1, 1]);
         irnn_13 = irnn(&[2, 5, 13, 13]);
+        irnn_skewed_last_vector = irnn(&[1, 8, 33, 63]);
         irnn_long_row = irnn(&[1, 2, 1, 3000]);
         irnn_long_column = irnn(&[1, 2, 3001, 1]);
         layer_norm_96 = layer_norm(&[3, 47, 96], -1, "affine");
@@ -245,6 +246,8 @@ table! {
         msd_block_deep_odd = msd_block(&[1, 3, 67, 35], &[1; 19], &[16, 1, 4, 7]);
         msd_block_widths = msd_block(&[1, 11, 18, 36], &[2, 3, 1, 12, 2, 2, 4], &[3, 1, 2]);
         msd_block_large_dilations = msd_block(&[1, 10, 33, 40], &[1; 11], &[33, 1, 17, 2, 3, 4, 5, 6, 7, 8, 9]);
+        msd_block_split_channels = msd_block(&[1, 70, 9, 43], &[1; 6], &[1, 9, 3]);
+        msd_block_padded_3d = msd_block(&[1, 4, 5, 6, 37], &[2, 3, 2], &[5, 1, 3]);
         msd_block_one_row = msd_block(&[2, 3, 1, 300], &[1; 16], &[1]);
         msd_block_deep_3d = msd_block(&[2, 1, 7, 11, 36], &[1; 18], &[1, 2, 3, 7]);
         msd_block_widths_3d = msd_block(&[1, 2, 5, 34, 9], &[2, 3, 2], &[5, 1, 3]);
@@ -260,6 +263,10 @@ table! {
         shift_conv_wrapped = shift_conv2d(&[3, 40, 12, 14], 72, 3, [1, 1], None);
         shift_conv_wrapped_far = shift_conv2d(&[2, 96, 8, 9], 16, 10, [1, 1], None);
         shift_conv_odd = shift_conv2d(&[2, 37, 13, 15], 19, 1, [2, 1], None);
+        shift_conv_stride = shift_conv2d(&[2, 72, 37, 23], 40, 2, [2, 3], None);
+        shift_conv_stride_far = shift_conv2d(&[3, 12, 9, 12], 8, 5, [2, 2], None);
+        shift_tiny_planes = shift(&[3, 20, 3, 2], 1, None);
+        shift_odd_planes_border = shift(&[3, 12, 7, 7], 2, Some([1, 1]));
         shift_conv_border = shift_conv2d(&[2, 40, 12, 16], 24, 2, [1, 2], Some([1, 2]));
         shift_vectors_border = shift(&[2, 3, 9, 16], 2, Some([1, 2]));
         slice_pad = slice(&[3, 5, 56, 56], &[0, 0, -1, -1], &[0, 0, 1, 1]);
@@ -292,6 +299,7 @@ table! {
         batch_norm_act_parts = batch_norm_act(&[5, 8, 64, 72], 1, "affine residual gelu");
         conv2d_narrow_dilated = conv2d(&[2, 32, 36, 40], 32, [3, 3], window([1, 1], [2, 2], [2, 2]), 1, "bias relu");
         conv2d_groups_of_4 = conv2d_same(&[2, 128, 14, 28], 128, 3, 1, 32);
+        conv_long_signal = conv(&[1, 1, 8400], 20, geometry(&[[131, 1, 4, 1]], 1), "bias");
         conv2d_many_samples = conv2d_same(&[70_000, 2, 2, 2], 3, 3, 1, 1);
         depthwise_3 = depthwise_same(&[3, 10, 56, 56], [3, 3], [1, 1]);
         depthwise_3_wide = depthwise_same(&[2, 2, 75, 301], [3, 3], [1, 1]);
@@ -306,6 +314,7 @@ table! {
         group_norm_wide = group_norm(&[2, 1048, 6, 8], 8, "affine silu");
         im2col_many_planes = im2col(&[35_000, 2, 2, 2], [2, 1], Default::default());
         irnn_odd_tiles = irnn(&[1, 3, 97, 129]);
+        irnn_skewed = irnn(&[2, 8, 37, 131]);
         irnn_tiles = irnn(&[2, 2, 131, 200]);
         irnn_many_planes = irnn(&[35_000, 2, 2, 3]);
         layer_norm_many_rows = layer_norm(&[70_000, 8], 1, "affine");

@@ -14,7 +14,7 @@ use crate::tensor::layout::Layout;
 
 /// `channels` and `filters` are those of one group; `stride` is the product of the axes'; `pixels` and `width` are the
 /// output's; `inputs` and `outputs` count elements; `alignment` is that of the innermost runs, in bytes; `unrolled` is for
-/// the depthwise stencils and `rolling`. A transposed convolution has the features of the one whose dgrad it is.
+/// the depthwise stencils, `rolling` and `line`. A transposed convolution has the features of the one whose dgrad it is.
 pub const FEATURES: [&str; 22] = [
     "bytes",
     "tensor_cores",
@@ -102,7 +102,10 @@ pub fn problem(conv: &Call, pass: Pass, card: &Card, has_bias: bool, read: &[&Te
         outputs,
         outputs.saturating_mul(geometry.channels * taps),
         rank,
-        ["depthwise stencil", "depthwise rolling"].iter().any(|name| config.starts_with(name)).into(),
+        ["depthwise stencil", "depthwise rolling", "depthwise line"]
+            .iter()
+            .any(|name| config.starts_with(name))
+            .into(),
     ];
     // A dense convolution's speed follows its kernel, and a depthwise one's rival follows its form.
     let family = match (is_depthwise, is_transposed) {

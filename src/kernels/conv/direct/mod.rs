@@ -100,8 +100,9 @@ impl<'a> DirectPass<'a> {
                 let pixels = reading.sizes[0] * reading.positions[0] * reading.positions[1];
                 let has_idle_sms = |tile: i64| pixels.saturating_mul(job.sharers(conv)) < tile * TUNED_SMS;
                 let halved = |&tile: &i64| (tile > WARP_PIXELS && has_idle_sms(tile)).then_some(tile / 2);
-                let tiles: Vec<_> =
-                    successors(Some(most), halved).flat_map(|most| reading.candidates(conv, most, stage_bytes)).collect();
+                let tiles: Vec<_> = successors(Some(most), halved)
+                    .flat_map(|most| reading.candidates(conv, most, stage_bytes))
+                    .collect();
                 let new = tiles.iter().enumerate().filter(|&(i, tile)| !tiles[..i].contains(tile));
                 all.extend(new.map(|(_, &tile)| DirectConfig { job, tile }));
             }

@@ -80,7 +80,8 @@ impl Matrix {
     /// Rows that are not evenly spaced go out as the positions of a window. Their columns may lie in runs of whole lines.
     pub fn output(out: &Output, batch: [i64; 2], bytes: i64) -> Option<Self> {
         let (Index([run, runs, rest]), count) = (out.n.merged(), out.m.count());
-        let has_lines = run.size * bytes % LINE_BYTES == 0 && runs.stride > run.size && runs.stride * bytes % 16 == 0;
+        let has_lines =
+            run.size * bytes % LINE_BYTES == 0 && runs.stride > run.size && runs.stride * bytes % 16 == 0;
         let is_interleaved = [out.m.0[0].stride, out.m.0[1].stride] == [run.size, runs.size * runs.stride];
         if rest.size > 1 || runs.size > 1 && !(has_lines && is_interleaved) {
             return None;

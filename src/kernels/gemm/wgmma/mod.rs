@@ -17,10 +17,14 @@ use crate::sys::abi::gemm::{
     Divisor, LINE_BYTES, Matrix, PIPELINE_BYTES, Tf32x3Params, TileSchedule, WgmmaParams,
 };
 
-/// Without images, an M that lies in runs, such as the pixels of each sample, becomes a batch of GEMMs.
+/// Without images, an M that lies in runs, such as the pixels of each sample, becomes a batch of GEMMs. Where
+/// only the output has runs, its stores follow them, and the tiles stay full.
 fn with_even_m(problem: &GemmProblem) -> GemmProblem {
     let mut even = *problem;
-    if problem.a.image.is_none() && problem.batch[1] == 1 && problem.bias_strides[2] == 0 {
+    let has_vectors = problem.out.n.spacing() == 1 && problem.out.n.0[0].size % problem.machine.vector() == 0;
+    let stores_follow =
+        problem.a.mn.single().is_some() && problem.batch[0] == 1 && has_vectors && problem.offsets[2] == 0;
+    if problem.a.image.is_none() && problem.batch[1] == 1 && problem.bias_strides[2] == 0 && !stores_follow {
         let [Index([a, a_runs, rest]), Index([out, out_runs, _])] =
             Index::merged_alike([problem.a.mn, problem.out.m]);
         if a.size >= 32 && rest.size == 1 {
