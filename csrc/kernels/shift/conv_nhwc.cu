@@ -104,19 +104,17 @@ __device__ __forceinline__ void pick(Vector<uint32_t, 4> (&operand)[4], int warp
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    if (sizeof(T) == 4) {
-      operand[i / 4][i % 4] = element(i / 2 * 4 + lane % 4, warp % 4 * 2 + i % 2, lane / 4);
-      continue;
-    }
+    constexpr int kEach = 4 / sizeof(T);
     uint32_t pair[2];
 #pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      // In eights, and within them.
-      const int rows = warp % 4 * 2 + i % 2, row = lane / 4, depths = i / 2, depth = lane % 4 * 2 + second;
+    for (int second = 0; second < kEach; ++second) {
+      // In groups of eight rows and of 16 bytes of K, and within them.
+      const int rows = warp % 4 * 2 + i % 2, row = lane / 4, depths = i / 2,
+                depth = lane % 4 * kEach + second;
       pair[second] =
-          IsWgrad ? element(rows * 8 + row, depths, depth) : element(depths * 8 + depth, rows, row);
+          IsWgrad ? element(rows * 8 + row, depths, depth) : element(depths * 4 * kEach + depth, rows, row);
     }
-    operand[i / 4][i % 4] = __byte_perm(pair[0], pair[1], 0x5410);
+    operand[i / 4][i % 4] = kEach == 1 ? pair[0] : __byte_perm(pair[0], pair[1], 0x5410);
   }
 }
 

@@ -127,7 +127,7 @@ impl NormProblem {
             schedule,
             splits: splits as i32,
             vector: vector as i32,
-            lead: lead as i32,
+            lead,
             sharers: partial_sum_sharers(channels, per_channel),
             grid,
         };
