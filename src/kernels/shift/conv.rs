@@ -66,8 +66,12 @@ impl Problem for ShiftConvProblem {
         let [batch, channels, height, width] = self.geometry.input_sizes();
         let widest = channels.max(filters);
         let is_strided = axes.iter().any(|axis| axis.stride > 1);
-        let can_move =
-            list.can_run("shift-conv moved", [(!(self.has_border && is_strided), "zero fill or stride 1")]);
+        let needs = [
+            (!(self.has_border && is_strided), "zero fill or stride 1"),
+            // So a layer that narrows an image needs little more memory than its result.
+            (self.pass == Pass::Wgrad || channels <= 2 * filters, "no more channels than twice the filters"),
+        ];
+        let can_move = list.can_run("shift-conv moved", needs);
         let is_nchw = layout == Layout::Contiguous;
         // Otherwise the GEMM gathers single elements either way.
         let gains_vectors = can_move && (!is_nchw || is_strided || height * width % vector == 0);

@@ -12,7 +12,6 @@ use crate::kernels::shift::conv as kernels;
 use crate::ops::conv::check::ConvCall;
 use crate::ops::conv::{self, bias_gradient};
 use crate::ops::{Builtin, panicking};
-use crate::sys::is_grad_enabled;
 use crate::tensor::check;
 use crate::tensor::window::{Window, pair};
 
@@ -31,10 +30,11 @@ impl Default for ShiftOptions {
     }
 }
 
-/// A 1x1 convolution of [`f_shift`](crate::f_shift)`(x, shifts)`, which on a GPU is never stored:
+/// A 1x1 convolution of [`f_shift`](crate::f_shift)`(x, shifts)`:
 ///
 /// `y[n,o,i,j] = bias[o] + Σ weight[o,c] * shift(x)[n, c, i*stride, j*stride]`
 ///
+/// On a GPU the shifted pixels are not kept, and are stored only during a call whose result is at least half their size.
 /// Channels-last in gives channels-last out. f32 is rounded to TF32 only if
 /// [`Tf32::convolution`](crate::cuda::Tf32::convolution) allows it.
 ///
@@ -112,9 +112,13 @@ impl<'a> ShiftConvCall<'a> {
     }
 
     fn x_gradient(&self, grad: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        // The composite would write the zeros between the strides, and read them again. Only it has a derivative.
-        if self.window.stride != [1; 2] && self.moves.border == [0; 2] && !is_grad_enabled() {
-            return InputGradient::call_one(&self.arguments([grad.into(), self.x.into(), weight.into()]));
+        // The composite would write the zeros between the strides, and read them again.
+        if self.window.stride != [1; 2] && self.moves.border == [0; 2] {
+            return InputGradient::call_one(&self.arguments([
+                grad.into(),
+                self.x.f_detach()?.into(),
+                weight.into(),
+            ]));
         }
         let moved = conv::one_gradient([grad, self.x, &as_filters(weight)?], self.window, Some(1), 0)?;
         let [shifts, border] = self.moves.arguments();
@@ -205,6 +209,18 @@ impl Operator for InputGradient {
         Self::run(args, outputs, |call, grad, gradient| {
             call.on_cuda(|geometry, shifts| kernels::dgrad(geometry, shifts, [grad, &call.filters, gradient]))
         })
+    }
+
+    fn backward(pass: &mut Backward) -> Result<()> {
+        let (call, by_x, args) = (ShiftConvCall::of(pass.args())?, pass.grad(0)?, pass.args());
+        let (grad, weight) = (args.tensor("grad")?, args.tensor("weight")?);
+        let by_grad = || ShiftConv::call_one(&call.arguments([by_x.into(), weight.into(), Value::None]));
+        let by_weight = || {
+            WeightGradient::call_one(&call.arguments([grad.into(), by_x.into(), weight.f_detach()?.into()]))
+        };
+        let results =
+            [("grad", pass.needs("grad")?.then(by_grad)), ("weight", pass.needs("weight")?.then(by_weight))];
+        conv::set_some(pass, results)
     }
 }
 

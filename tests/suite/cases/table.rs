@@ -121,6 +121,7 @@ table! {
         shift_wrapped_border = shift(&[2, 5, 8, 3], 2, Some([1, 1]));
         shift_conv2d = shift_conv2d(&[2, 8, 2, 8], 8, 1, [1, 1], None);
         shift_conv2d_border = shift_conv2d(&[2, 3, 4, 5], 2, 1, [1, 2], Some([1, 1]));
+        shift_conv2d_stride = shift_conv2d(&[2, 3, 5, 4], 2, 1, [2, 3], None);
         slice = slice(&[2, 3, 5], &[0, 1, -1], &[0, 2, -1]);
         slice_outside = slice(&[3, 4], &[0, 6], &[0, 5]);
         sub = elementwise("sub", &[&[2, 3, 8], &[3, 1]]);
