@@ -21,6 +21,9 @@ use crate::tensor::layout::Layout;
 /// A block's on Hopper, less that of the barriers.
 const MOST_SHARED: i64 = 226 << 10;
 const BARRIER_BYTES: i64 = 1 << 10;
+/// A wgmma of wgrad reads three taps from overlapping lines. compute-sanitizer takes them to lie end to end, which
+/// would pass the last stage.
+const WGRAD_SLACK_BYTES: i64 = 3 * 16 * LINE_BYTES;
 
 #[derive(Clone, Copy)]
 pub struct HaloConfig {
@@ -96,7 +99,8 @@ impl HaloConfig {
         let (jobs, threads, teams, shared) = if conv.pass == Pass::Wgrad {
             let stage = box_bytes + HALO_SIDE * HALO_SIDE * LINE_BYTES;
             let stages = (MOST_SHARED / stage).min(HALO_WGRAD_STAGES);
-            (filter_tiles * chunks, 128 * i64::from(conv.axes[0].kernel) + 32, stages, stages * stage)
+            let shared = (stages * stage + WGRAD_SLACK_BYTES).min(MOST_SHARED);
+            (filter_tiles * chunks, 128 * i64::from(conv.axes[0].kernel) + 32, stages, shared)
         } else {
             let weights = chunks * conv.planar_taps() * weight_rows(conv, tile_filters) * LINE_BYTES;
             let team = HALO_TEAM_STAGES * box_bytes + 4 * HALO_STORE_BYTES;

@@ -302,7 +302,7 @@ impl Problem for DgradProblem {
             let is_small = self.images.tiles() * ceil_div(self.channels.into(), DGRAD_CHANNELS) < TUNED_SMS;
             let counts = match [few, DGRAD_CHANNELS as i32] {
                 _ if self.channels <= few => vec![self.channels],
-                [few, many] if is_small => vec![few, many],
+                [few, many] if is_small && self.fits_halo => vec![few, many],
                 [few, many] => vec![many, few],
             };
             let configs = counts.into_iter().flat_map(|channels| {
