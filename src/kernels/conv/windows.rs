@@ -30,12 +30,14 @@ fn line(conv: &ConvProblem) -> i64 {
     LINE_BYTES / conv.machine.element_bytes()
 }
 
-/// Whether im2col's columns would be more to move than the copies and a result that changes its layout.
+/// Whether im2col's columns would be more to move than the copies and a result that changes its layout; and, as for
+/// those columns, the copies take no more than a few times the result's memory.
 pub fn is_best(conv: &ConvProblem) -> bool {
     let [outputs, taps, stride] =
         [conv.axes[1].outputs, conv.axes[1].kernel, conv.axes[1].stride].map(i64::from);
-    let saved = taps - line(conv) * stride;
-    conv.machine.has_wgmma_for(taps) && saved > conv.filters && outputs >= 128 * line(conv)
+    let copied = line(conv) * stride;
+    let pays = taps - copied > conv.filters && outputs >= 128 * line(conv);
+    conv.machine.has_wgmma_for(taps) && pays && copied <= 4 * conv.filters
 }
 
 /// `x` is contiguous, and `y` channels-last.

@@ -34,7 +34,7 @@ impl Default for ShiftOptions {
 ///
 /// `y[n,o,i,j] = bias[o] + Σ weight[o,c] * shift(x)[n, c, i*stride, j*stride]`
 ///
-/// On a GPU the shifted pixels are not kept, and are stored only during a call whose result is at least half their size.
+/// On a GPU the shifted pixels are not kept for the backward pass, though either pass may store them while it runs.
 /// Channels-last in gives channels-last out. f32 is rounded to TF32 only if
 /// [`Tf32::convolution`](crate::cuda::Tf32::convolution) allows it.
 ///
