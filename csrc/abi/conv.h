@@ -12,6 +12,8 @@ namespace tch_ops::conv {
 constexpr int kWarps = 8, kWarpPixels = 64, kMaxPixels = 512, kMaxUnits = 512;
 // The coordinates within a tile are packed into fields of 10 bits.
 constexpr int kMaxSide = 512;
+// Two stages fit every card beside the kernels' tables, and two blocks a SM of Hopper.
+constexpr int kMaxStageBytes = 44 * 1024 - 64;
 
 // The samples of one tile span fewer than 2^30 elements.
 struct Image {
@@ -109,6 +111,10 @@ struct DirectParams {
   Ending ending;
   int32_t stores_vectors;
   int32_t has_filler;  // whether some packed weights only fill gaps
+  // Unless null: gets the sums of the results and of their squares, in f64 as [split][channel][2]. A job then
+  // has `splits` blocks on any card.
+  void* sums;
+  int32_t splits;
 };
 TCH_OPS_LAUNCHER(conv_direct, DirectParams);
 

@@ -53,6 +53,9 @@ struct Conv {
   int32_t is_paired;  // whether dgrad is launched directly before wgrad
   Ending ending;
   FoldedNorm norm;
+  // Unless null: gets the sums of the forward pass's results and of their squares, in f64 as
+  // [split][channel][2].
+  void* moments;
 
   __host__ __device__ int taps() const { return z.kernel * y.kernel * x.kernel; }
   __host__ __device__ bool is_dgrad() const { return pass == Pass::Dgrad; }

@@ -20,9 +20,6 @@ struct RollingTiling {
 
 // What a launch does besides its pass.
 struct RollingExtras {
-  // Unless null: gets the sums of the forward pass's results and of their squares, in f64 as
-  // [split][channel][2].
-  void* moments;
   // Unless null: the convolution's input, with which dgrad also leaves wgrad's partial sums.
   void* input;
   // With `input`, and if `is_gated`: the source is first taken back through an activation. Its slope, or a

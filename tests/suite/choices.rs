@@ -174,6 +174,38 @@ fn usual_layers_get_their_kernels(
     );
 }
 
+/// `conv windows` copies the signal 32 times.
+#[rstest]
+#[case::filter_bank(80, true)]
+#[case::one_filter(1, false)]
+fn a_long_filter_copies_its_signal_only_beside_a_large_result(#[case] filters: i64, #[case] copies: bool) {
+    let case = cases::conv2d(&[16, 1, 1, 1 << 20], filters, [1, 257], Default::default(), 1, "");
+    let explanation = forward_choices(&case, F32, false, Gpu::H100, Tf32::OFF);
+    assert_eq!(
+        explanation.choices().any(|choice| choice.config() == "conv windows"),
+        copies,
+        "{explanation}"
+    );
+}
+
+#[rstest]
+#[case::first_layer([64, 3, 224, 224], 32, 1, 4)]
+#[case::grouped([64, 192, 56, 56], 192, 8, 4)]
+#[case::depthwise([64, 96, 112, 112], 96, 96, 3)]
+#[cfg_attr(not(cuda), ignore = "needs the kernels")]
+fn a_strided_layer_gives_batch_norm_its_sums(
+    #[case] shape: [i64; 4],
+    #[case] filters: i64,
+    #[case] groups: i64,
+    #[case] launches: usize,
+) {
+    let case = cases::conv_batch_norm(&shape, filters, cases::geometry(&[[3, 2, 1, 1]; 2], groups), "affine");
+    let explanation = forward_choices(&case, BF16, true, Gpu::H100, Tf32::OFF);
+    let is_norm_without_sums = |choice: &Choice| choice.problem().ends_with(", map");
+    assert!(explanation.choices().last().is_some_and(is_norm_without_sums), "{explanation}");
+    assert_eq!(explanation.kernels().count(), launches, "{explanation}");
+}
+
 /// The stencils know no depth, and take a batch of lines for the rows of one image.
 #[rstest]
 #[case::row(&[2, 4, 1, 64], 1)]

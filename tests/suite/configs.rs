@@ -174,12 +174,22 @@ fn each_config_of_a_convolution_is_exact_over_many_tiles(#[case] case: Case) {
     check_whole(&case, Kind::Half);
 }
 
-/// `depthwise rolling` takes them over several strips, of which some lie outside the image.
+/// A thread takes them over several tiles, of which some lie outside the image.
 #[rstest]
+#[case::rolling([70, 74, 13, 15], 74, [3, 1, 2, 2], 74)]
+#[case::rolling_5([70, 74, 13, 15], 74, [5, 1, 0, 1], 74)]
+#[case::stencil([150, 132, 37, 41], 132, [3, 2, 1, 1], 132)]
+#[case::direct([60, 3, 75, 77], 72, [3, 2, 1, 1], 1)]
+#[case::direct_grouped([40, 80, 29, 31], 120, [3, 1, 1, 1], 5)]
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
-fn each_config_gives_the_statistics_of_many_tiles(#[values([3, 1, 2, 2], [5, 1, 0, 1])] axis: [i64; 4]) {
+fn each_config_gives_the_statistics_of_many_tiles(
+    #[case] shape: [i64; 4],
+    #[case] filters: i64,
+    #[case] axis: [i64; 4],
+    #[case] groups: i64,
+) {
     let (case, _gpu) =
-        (cases::conv_batch_norm(&[70, 74, 13, 15], 74, geometry(&[axis; 2], 74), "affine"), share_gpu());
+        (cases::conv_batch_norm(&shape, filters, geometry(&[axis; 2], groups), "affine"), share_gpu());
     for kind in [Kind::Half, Kind::Float] {
         check_rounded(&case, kind, |values| values);
     }

@@ -7,9 +7,10 @@
 // Loads:  All threads stage the patch under the tile once, and every tap reads it. Weights come straight from
 //         L1.
 // Math:   Eight warps with mma.sync, each with 64 pixels and 8, 16 or 32 filters.
-// Shared: Two stages of the patch, up to 44 KB each, and tables of offsets.
+// Shared: Two stages of the patch, up to 44 KB each, and tables of offsets. At the end, any sums.
 // Bound:  ldmatrix, since each fragment of pixels meets few filters; for a stem, the stores.
 #include "epilogue/ending.cuh"
+#include "epilogue/moments.cuh"
 #include "kernels/conv/patch.cuh"
 
 namespace tch_ops::conv {
@@ -52,6 +53,7 @@ __host__ __device__ int k_tiles_of(const DirectParams& p) { return ceil_div(p.di
 // Filters are dealt so that those of one lane's accumulators are neighbours.
 template <class T>
 __global__ void pack_kernel(const __grid_constant__ DirectParams p) {
+  // In this order, since the convolution reads its image before it waits.
   await_previous_kernel();
   let_next_kernel_start();
   const Division& d = p.division;
@@ -127,15 +129,50 @@ struct alignas(8) Destination {
   }
 };
 
-// A warp has 64 pixels and one filter tile. Blocks stay for many tiles, and stage the next while they
-// multiply.
+// Batch norm's sums over a warp's pixels, of the results as they are stored. `present` has a bit for each of
+// this lane's pixels. Lane l gets those of the filter l / 4 among its own.
 template <class T, int NTiles>
+__device__ __forceinline__ double2 tile_sums(const float (&accumulators)[kMTiles][NTiles][4],
+                                             uint32_t present) {
+  const int count = __reduce_add_sync(kAllLanes, __popc(present)) / 4;
+  auto over_pixels = [&](auto&& term) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kMTiles; ++i) {
+      if (present & 1 << i) sum += term(i);
+    }
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    return sum;
+  };
+  // The values are all in registers, so their mean can be the origin.
+  const float share = quick_inverse(max(count, 1));
+  Moments<1> own;
+#pragma unroll
+  for (int j = 0; j < 2 * NTiles; ++j) {
+    auto value = [&](int i) {
+      const float* pair = accumulators[i / 2][j / 2] + i % 2 * 2;
+      return widen(narrow<T, 2>({pair[0], pair[1]}))[j % 2];
+    };
+    const float mean = over_pixels(value) * share;
+    const float squares = over_pixels([&](int i) { return (value(i) - mean) * (value(i) - mean); });
+    if (threadIdx.x % 32 / 4 == j) own.origins[0] = mean, own.squares[0] = squares;
+  }
+  return own.totals(0, count);
+}
+
+// A warp has 64 pixels and one filter tile. Blocks stay for many tiles, and stage the next while they
+// multiply. `Measures` takes batch norm's sums in place of an ending; the registers do not hold both.
+template <class T, int NTiles, bool Measures>
 __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_constant__ DirectParams p) {
   constexpr int kOwn = 2 * NTiles, kTogether = NTiles < 2 ? 2 : 4;
   __shared__ int unit_offsets[kMaxUnits + 2];
   __shared__ Destination pixels[kMaxPixels], filters[kWarps][4 * kOwn];
   __shared__ float biases[kWarps][4 * kOwn];
   __shared__ Affine<float> affines[kWarps][4 * kOwn];
+  constexpr int kTableBytes =
+      sizeof(unit_offsets) + sizeof(pixels) + sizeof(filters) + sizeof(biases) + sizeof(affines);
+  static_assert(round_up(kTableBytes, 128) + 2 * kMaxStageBytes <= kLeastSharedBytes);
   const Division& d = p.division;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0),
             k_tiles = k_tiles_of(p);
@@ -172,7 +209,8 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
     rows[i] = shared_address(dynamic_shared) + own_bundle * p.patch.chunks.divisor * p.patch.plane_bytes +
               p.patch.offset(p.tiling.within(first_pixel + i * 16 + lane % 16));
   }
-  await_previous_kernel();
+  // The packing lets this kernel start only once all before it has ended. So the bias and the first patch
+  // load while it runs.
   if (lane < 4 * kOwn) {
     const Filter filter(p, bundle, tile_of_filters * 4 * kOwn + lane);
     biases[warp][lane] = filter.bias<T>(p);
@@ -211,19 +249,21 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
     if (k_tiles % 2) multiply(even);
   };
 
+  double2 sums{};
   auto epilogue = [&](const Pixel& tile_corner) {
     float* all = &accumulators[0][0][0];
     float poison = 0;
-    if (p.has_filler) {
+    // A measured bundle has one group, so only an infinity turns into NaN, as its whole channel then does.
+    if (!Measures && p.has_filler) {
 #pragma unroll
       for (int i = 0; i < 2 * kMTiles * kOwn; ++i) poison += all[i] * 0;
     }
-    if (p.norm.is_present()) {
+    if (!Measures && p.norm.is_present()) {
 #pragma unroll
       for (int i = 0; i < kMTiles * NTiles * 4; ++i)
         all[i] = affines[warp][lane % 4 * kOwn + i / 4 % NTiles * 2 + i % 2](all[i]);
     }
-    if (p.ending.is_plain() && p.ending.activation == Activation::Relu) {
+    if (!Measures && p.ending.is_plain() && p.ending.activation == Activation::Relu) {
 #pragma unroll
       for (int i = 0; i < 2 * kMTiles * kOwn; ++i) all[i] = relu(all[i]);
     }
@@ -250,10 +290,17 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
         }
       }
     };
-    if (p.ending.is_plain()) {
+    if (Measures || p.ending.is_plain()) {
       p.stores_vectors ? store_runs(Int<kOwn>(), true) : store_runs(Int<1>(), true);
     } else {
       p.stores_vectors ? store_runs(Int<kOwn>(), false) : store_runs(Int<1>(), false);
+    }
+    if constexpr (Measures) {
+      uint32_t present = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kMTiles; ++i) present |= own_pixels[i].is_within(limits, {}) << i;
+      const double2 more = tile_sums<T>(accumulators, present);
+      sums.x += more.x, sums.y += more.y;
     }
     if (poison == 0) return;
 #pragma unroll 1
@@ -277,6 +324,7 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
                next_slab * p.patch.chunks.divisor);
     }
     cp_async_commit();
+    if (slab < 0) await_previous_kernel();
     if (is_active && slab >= 0) {
       if (slab == 0) {
 #pragma unroll
@@ -290,12 +338,29 @@ __global__ __launch_bounds__(kThreads, 2) void direct_kernel(const __grid_consta
     tile = next_tile, slab = next_slab, buffer = p.patch.bytes() - buffer;
     if (++next_slab == d.slabs) next_slab = 0, next_tile += job_blocks;
   }
+  if (!Measures) return;
+  double2* totals = reinterpret_cast<double2*>(dynamic_shared) + threadIdx.x;
+  __syncthreads();
+  *totals = sums;
+  __syncthreads();
+  const Filter filter(p, bundle, first_filter + lane / 4);
+  if (first_pixel > 0 || lane / 4 >= kOwn || filter.y == kNoFilter) return;
+  // Warps so far apart have the same filters.
+  const int apart = d.block_filter_tiles * d.block_bundles;
+  static_cast<double2*>(p.sums)[int64_t(block.rest) * p.out.channels + filter.channel(p)] =
+      total_over(kWarps / apart, 0, [&](int sharer) { return totals + sharer * apart * 32; });
 }
 
 template <class T, int NTiles>
 Error launch_tiles(const DirectParams& p, const Target& target) {
-  constexpr auto kKernel = direct_kernel<T, NTiles>;
   const int64_t jobs = int64_t(p.division.filter_sets()) * p.division.bundle_sets();
+  if (p.sums) {
+    const size_t shared = std::max<size_t>(2 * p.patch.bytes(), kThreads * sizeof(double2));
+    if constexpr (sizeof(T) == 2)
+      return launch<direct_kernel<T, NTiles, true>>(target, jobs * p.splits, kThreads, shared, p);
+    return no_instantiation();
+  }
+  constexpr auto kKernel = direct_kernel<T, NTiles, false>;
   const int resident = instantiation<kKernel>.resident_blocks(target, kThreads, 2 * p.patch.bytes());
   return launch<kKernel>(target, jobs * std::clamp<int64_t>(resident / jobs, 1, p.tiling.tiles), kThreads,
                          2 * p.patch.bytes(), p);

@@ -52,6 +52,7 @@ __global__ __launch_bounds__(kThreads,
   const int grad_offset =
       p.patch.bytes() + grad_plane * p.grad.plane_bytes + (sizeof(T) == 2 ? 0 : lane / 4 % 4 * 4);
   __shared__ Strip strips[2][kThreads];
+  static_assert(sizeof(pixel_offsets) + sizeof(strips) + 2 * kMaxStageBytes <= kLeastSharedBytes);
   strips[0][threadIdx.x] = own_strip<T>(p.patch, first_bundle),
   strips[1][threadIdx.x] = own_strip<T>(p.grad, first_bundle);
   // The last K tile of a tile also reads the pixels after it, which are never staged.

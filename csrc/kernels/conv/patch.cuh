@@ -9,6 +9,8 @@
 namespace tch_ops::conv {
 
 constexpr int kThreads = kWarps * 32;
+// What a block may have on the cards that allow least.
+constexpr int kLeastSharedBytes = 99 << 10;
 
 template <class T>
 constexpr int kChunk = 16 / sizeof(T);

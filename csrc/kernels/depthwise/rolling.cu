@@ -9,7 +9,6 @@
 // Shared: The weights on their way in, and any sums on their way out.
 // Bound:  Memory for 3x3, and FFMA from 5x5 on.
 #include "abi/depthwise_rolling.h"
-#include "epilogue/moments.cuh"
 #include "kernels/depthwise/tap_sums.cuh"
 
 namespace tch_ops::depthwise {
@@ -138,19 +137,6 @@ struct Roller {
       }
     }
     measured += __popc(columns);
-  }
-
-  // Adds up the block's threads along y.
-  __device__ __forceinline__ void store_moments(int first, int split) const {
-    __shared__ double2 totals[kThreads * N];
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * N;
-#pragma unroll
-    for (int i = 0; i < N; ++i) totals[thread * N + i] = moments.totals(i, measured);
-    __syncthreads();
-    for (int i = thread; i < min(width, p.channels - first); i += blockDim.x * blockDim.y) {
-      static_cast<double2*>(extras.moments)[int64_t(split) * p.channels + first + i] =
-          total_over(blockDim.y, i, [&](int y) { return totals + y * width; });
-    }
   }
 
   __device__ __forceinline__ void write(const Strip<T, kColumns>& results, Row row) {
@@ -289,7 +275,8 @@ __global__ __launch_bounds__((kResident<T, Depth * K * K, J >= Job::Both>),
     if (count > 0) roller.roll(strips * blockDim.y + threadIdx.y, top, count);
     step += steps;
   }
-  if constexpr (J == Job::Measure) roller.store_moments(first, block.rest);
+  if constexpr (J == Job::Measure)
+    store_moments<kThreads>(p, roller.moments, roller.measured, first, block.rest);
   if constexpr (Own::kSums) {
     store_tap_sums<kThreads>(p, roller.sums, first, block.rest,
                              [](int tap) { return Own::kConvolves && tap < kTaps ? kTaps - 1 - tap : tap; });
@@ -305,7 +292,7 @@ Error launch_taps(const RollingParams& p, const Target& target) {
     return launch_grid<rolling_kernel<T, K, Depth, job()>>(target, p.grid, p.conv, p.tiling, p.extras);
   };
   if (K == 7 && !p.conv.ending.is_empty()) return no_instantiation();
-  if (p.extras.moments) {
+  if (p.conv.moments) {
     if constexpr (K * Depth <= 5) return run(JobConstant<Job::Measure>());
     return no_instantiation();
   }

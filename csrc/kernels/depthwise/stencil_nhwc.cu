@@ -1,12 +1,13 @@
 // Small depthwise kernels on NHWC, fully unrolled. A thread keeps to a vector of N channels. With a small
-// tile it makes a pass for each slice of a 3D kernel and each chunk of a long row, and has any ending.
+// tile it makes a pass for each slice of a 3D kernel and each chunk of a long row, and has any ending. With
+// a large one it can take batch norm's sums.
 //
 // Tile:   A thread takes register tiles of 4 x 4, 4 x 8, 2 x 4 or 1 x 14 pixels of one phase. The
 //         lanes have neighbouring channels.
 // Loads:  Each thread, straight from global memory. The threads along y have neighbouring tiles, so L1 serves
 //         the overlap of their windows.
 // Math:   FFMA, with a pass's weights, or in wgrad an accumulator for each of its taps, in registers.
-// Shared: The weights, or wgrad's accumulators on their way out.
+// Shared: The weights, and any sums on their way out.
 // Bound:  Memory for 3x3, and FFMA from 5x5 on.
 #include "kernels/depthwise/stencil.cuh"
 #include "kernels/depthwise/tap_sums.cuh"
@@ -130,7 +131,7 @@ constexpr bool kIsGeneral = S::kRows <= 2;
 template <class S, int N>
 constexpr int kBlocks = (S::kTaps + S::kRows * S::kColumns) * N <= 76 ? 2 : 1;
 
-template <class T, class S, int N>
+template <class T, class S, int N, bool Measures>
 __global__ __launch_bounds__(kThreads,
                              kBlocks<S, N>) void stencil_nhwc_kernel(const __grid_constant__ Conv p,
                                                                      const __grid_constant__ Tiling t) {
@@ -158,7 +159,7 @@ __global__ __launch_bounds__(kThreads,
 #pragma unroll
   for (int i = 0; i < N; ++i) bias[i] = bias_of<T>(p, min(channel + i, p.channels - 1));
   __syncthreads();
-  if (channel >= p.channels) return;
+  if (!Measures && channel >= p.channels) return;
 
   Vector<float, N> weights[S::kTaps];
   auto load_weights = [&](int pass) {
@@ -168,7 +169,9 @@ __global__ __launch_bounds__(kThreads,
   };
   if (!kIsGeneral<S>) load_weights(0);
 
-  for_tiles<T, S, N>(p, t, channel, block.rest, [&](const Tile<T, S, N>& tile) {
+  Moments<N> moments;
+  int measured = 0;
+  auto convolve = [&](const Tile<T, S, N>& tile) {
     constexpr int kPixels = S::kRows * S::kColumns;
     Vector<float, kPixels * N> accumulators;
 #pragma unroll
@@ -204,8 +207,19 @@ __global__ __launch_bounds__(kThreads,
       const Patch<T, N> results = tile.results();
       tile.run(0, 0, add);
       with_ending<T>({}, [&](auto put) { write(results, put); });
+      if constexpr (Measures) {
+        write(results, [&](uint32_t is_present, T*, const Vector<float, N>& values) {
+          const auto stored = widen(narrow<T>(values));
+          if (!is_present) return;
+#pragma unroll
+          for (int i = 0; i < N; ++i) moments.add(i, stored[i], measured == 0);
+          ++measured;
+        });
+      }
     }
-  });
+  };
+  if (channel < p.channels) for_tiles<T, S, N>(p, t, channel, block.rest, convolve);
+  if constexpr (Measures) store_moments<kThreads>(p, moments, measured, first, block.rest);
 }
 
 // A block has one pass. The first also has the bias.
@@ -253,7 +267,12 @@ Error launch_stencil(const StencilNhwcParams& p, const Target& target) {
   }
   if (!kIsGeneral<S> && (p.conv.is_ended() || p.conv.source.depth * p.conv.target.depth > 1))
     return no_instantiation();
-  return launch_grid<stencil_nhwc_kernel<T, S, N>>(target, p.grid, p.conv, p.tiling);
+  if (p.conv.moments) {
+    if constexpr (!kIsGeneral<S> && !S::kUp && (S::kTaps == 9 || S::kTaps == 25))
+      return launch_grid<stencil_nhwc_kernel<T, S, N, true>>(target, p.grid, p.conv, p.tiling);
+    return no_instantiation();
+  }
+  return launch_grid<stencil_nhwc_kernel<T, S, N, false>>(target, p.grid, p.conv, p.tiling);
 }
 
 template <class T, int KH, int KW, int SH, int SW, bool Up>

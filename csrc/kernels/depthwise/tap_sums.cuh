@@ -1,7 +1,8 @@
-// The end of a wgrad in which each thread kept to a vector of N channels: adds up the block's threads along
-// y.
+// The end of a kernel in which each thread kept to a vector of N channels: adds up the block's threads along
+// y, for wgrad or for batch norm.
 #pragma once
 
+#include "epilogue/moments.cuh"
 #include "kernels/depthwise/depthwise.cuh"
 
 namespace tch_ops::depthwise {
@@ -31,6 +32,21 @@ __device__ __forceinline__ void store_tap_sums(const Conv& p, const Vector<float
       for (int y = 0; y < blockDim.y; ++y) sum += all[i % kRound][y * width + i / kRound];
       p.partials_of<float>(split, first + i / kRound)[place] = sum;
     }
+  }
+}
+
+// This thread has measured `count` results of each channel.
+template <int Threads, int N>
+__device__ __forceinline__ void store_moments(const Conv& p, const Moments<N>& moments, int count, int first,
+                                              int split) {
+  __shared__ double2 totals[Threads * N];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * N;
+#pragma unroll
+  for (int i = 0; i < N; ++i) totals[thread * N + i] = moments.totals(i, count);
+  __syncthreads();
+  for (int i = thread; i < min(width, p.channels - first); i += blockDim.x * blockDim.y) {
+    static_cast<double2*>(p.moments)[int64_t(split) * p.channels + first + i] =
+        total_over(blockDim.y, i, [&](int y) { return totals + y * width; });
   }
 }
 

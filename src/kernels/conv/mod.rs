@@ -208,7 +208,7 @@ impl<'a> Conv<'a> {
 
     /// Asks the forward pass for the sums behind batch norm's statistics.
     pub fn summing(self) -> Self {
-        Self { wants_sums: self.geometry.groups == 1, ..self }
+        Self { wants_sums: true, ..self }
     }
 
     fn problem(&self, pass: Pass, [input, output]: [&Tensor; 2]) -> Result<ConvProblem> {
@@ -236,11 +236,12 @@ impl<'a> Conv<'a> {
         let written =
             if matches!(*config, ConvConfig::Windows) { Layout::ChannelsLast } else { problem.layout };
         fusion.fill(written, y, |y, fusion| match &*config {
-            ConvConfig::Direct(config) => {
-                DirectPass::new(&problem, *config).launch([&x, weight, y], fusion, &self.target)
-            }
+            ConvConfig::Direct(config) => DirectPass::new(&problem, *config)
+                .launch([&x, weight, y], fusion, self.wants_sums, &self.target)
+                .map(|partials| sums.set(partials)),
             ConvConfig::ImplicitGemm(_) => {
-                implicit::forward(self, &problem, [&x, weight, y], fusion, self.wants_sums.then_some(&sums))
+                let sums = (self.wants_sums && problem.groups == 1).then_some(&sums);
+                implicit::forward(self, &problem, [&x, weight, y], fusion, sums)
             }
             ConvConfig::Halo(config) => config
                 .convolve(&problem, [&x, weight, y], fusion, self.wants_sums, &self.target)
@@ -268,7 +269,7 @@ impl<'a> Conv<'a> {
             let tensors = [&grad, weight, gradient];
             match &*config {
                 ConvConfig::Direct(config) => {
-                    DirectPass::new(&problem, *config).launch(tensors, fusion, &self.target)
+                    DirectPass::new(&problem, *config).launch(tensors, fusion, false, &self.target).map(drop)
                 }
                 ConvConfig::ImplicitGemm(_) => implicit::dgrad(self, &problem, tensors, fusion.bias),
                 ConvConfig::Halo(config) => {

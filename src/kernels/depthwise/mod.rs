@@ -29,7 +29,7 @@ use super::Fusion;
 use super::choice::{best, choose};
 use super::conv::{Geometry, Pass};
 use super::copy::{arranged, filled};
-use super::sizes::{Alignment, partial_sum_sharers, small};
+use super::sizes::{Alignment, LONGEST_THREAD_SUM, partial_sum_sharers, small};
 use super::target::{Target, address, bytes_between, scratch};
 use crate::Result;
 use crate::sys::abi::depthwise::{
@@ -89,6 +89,7 @@ impl Launch {
             weight: address(weight),
             bias: address(bias),
             partials: ptr::null_mut(),
+            moments: ptr::null_mut(),
             norm,
             ending,
             batch: problem.batch,
@@ -114,6 +115,16 @@ impl Launch {
 
     fn needs_nchw(&self) -> bool {
         matches!(self.config.kernel, Kernel::ThroughNchw)
+    }
+
+    /// Whether the forward pass can take batch norm's statistics, without too long a sum in f32.
+    fn can_measure(&self) -> bool {
+        let per_thread = match &self.config.kernel {
+            Kernel::Rolling(tiling) => rolling::measured(tiling, &self.conv),
+            Kernel::StencilNhwc(tiling) => stencil_nhwc::measured(tiling),
+            _ => None,
+        };
+        per_thread.is_some_and(|results| results / self.config.splits <= 4 * LONGEST_THREAD_SUM)
     }
 
     /// # Safety
@@ -184,16 +195,15 @@ fn convolve(
     let (x, weight) = (arranged(layout, x)?, weight.f_contiguous()?);
     let mut sums = None;
     fusion.fill(layout, y, |y, fusion| {
-        let mut launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion, choose)?;
+        let launch = Launch::new(shape, pass, [&x, y], [Some(&weight), fusion.bias], fusion, choose)?;
         if launch.needs_nchw() {
             return convolve(&shape.in_nchw(), pass, [&x, &weight], fusion, y, false).map(drop);
         }
-        if wants_sums && rolling::can_measure(&launch.config, &launch.conv) {
+        if wants_sums && launch.can_measure() {
             sums = Some(scratch(y, &[launch.config.splits, launch.conv.channels.into(), 2], Kind::Double)?);
-            launch.extras.moments = address(sums.as_ref());
         }
         // SAFETY: all are dense, with the shape's sizes, and any sums have room for every split.
-        unsafe { launch.run(launch.conv, &Target::of(&x)?) }
+        unsafe { launch.run(Conv { moments: address(sums.as_ref()), ..launch.conv }, &Target::of(&x)?) }
     })?;
     Ok(sums)
 }
@@ -274,7 +284,6 @@ pub fn backward(
                     gate: kept.as_ref().map_or(0, |kept| bytes_between(&grad, kept)),
                     is_gated: gate.is_some().into(),
                     is_relu: gate.is_some_and(|gate| gate.is_relu).into(),
-                    ..dgrad.extras
                 };
             }
             dgrad.run(Conv { is_paired, partials: address(partials.as_ref()), ..dgrad.conv }, &target)?;

@@ -7,7 +7,7 @@ use super::problem::{DepthwiseProblem, SOURCE, TARGET};
 use super::{DepthwiseConfig, Kernel};
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::conv::Pass;
-use crate::kernels::sizes::{LONGEST_THREAD_SUM, TUNED_SMS, bytes_of, ceil_div, round_up};
+use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, round_up};
 use crate::sys::abi::depthwise::Conv;
 use crate::sys::abi::depthwise_rolling::{Divisor, Grid, ROLLING_COLUMNS, ROLLING_THREADS, RollingTiling};
 
@@ -113,11 +113,9 @@ fn config(problem: &DepthwiseProblem, gives_both: bool) -> Option<DepthwiseConfi
     Some(DepthwiseConfig { kernel: Kernel::Rolling(tiling), grid, splits })
 }
 
-/// Whether the forward pass can take batch norm's statistics, without too long a sum in f32.
-pub fn can_measure(config: &DepthwiseConfig, conv: &Conv) -> bool {
-    let Kernel::Rolling(tiling) = config.kernel else { return false };
-    conv.z.kernel * conv.y.kernel <= 5
-        && ceil_div(tiling.steps.into(), config.splits) * ROLLING_COLUMNS <= 4 * LONGEST_THREAD_SUM
+/// If it can take batch norm's statistics: how many results of a channel one thread has in all splits together.
+pub fn measured(tiling: &RollingTiling, conv: &Conv) -> Option<i64> {
+    (conv.z.kernel * conv.y.kernel <= 5).then(|| i64::from(tiling.steps) * ROLLING_COLUMNS)
 }
 
 /// Dgrad and wgrad of one layer, as the latter's problem.

@@ -155,6 +155,10 @@ table! {
         conv_batch_norm_dense = conv_batch_norm(&[3, 64, 11, 9], 104, geometry(&[[3, 1, 1, 1]; 2], 1), "affine residual");
         conv_batch_norm_depthwise = conv_batch_norm(&[3, 70, 9, 15], 70, geometry(&[[3, 1, 1, 1], [3, 1, 2, 2]], 70), "affine silu");
         conv_batch_norm_depthwise_5 = conv_batch_norm(&[3, 12, 9, 15], 12, geometry(&[[5, 1, 2, 1]; 2], 12), "affine");
+        conv_batch_norm_depthwise_strided = conv_batch_norm(&[3, 132, 9, 15], 132, geometry(&[[3, 2, 1, 1]; 2], 132), "affine silu");
+        conv_batch_norm_depthwise_strided_5 = conv_batch_norm(&[3, 12, 13, 10], 12, geometry(&[[5, 2, 2, 1]; 2], 12), "affine");
+        conv_batch_norm_stem = conv_batch_norm(&[3, 3, 21, 19], 13, geometry(&[[3, 2, 1, 1]; 2], 1), "affine");
+        conv_batch_norm_grouped = conv_batch_norm(&[3, 80, 7, 9], 40, geometry(&[[3, 1, 1, 1]; 2], 5), "affine silu");
         conv_batch_norm_line = conv_batch_norm(&[3, 8, 40], 8, geometry(&[[3, 1, 1, 1]], 1), "affine gelu");
         conv_transpose_up = conv_transpose(&[2, 48, 7, 9], 40, geometry(&[[2, 2, 0, 1]; 2], 1), true);
         conv_transpose_up_lines = conv_transpose(&[3, 72, 5, 9], 64, geometry(&[[3, 3, 0, 1], [2, 2, 0, 1]], 1), true);

@@ -15,7 +15,7 @@ use super::{ConvProblem, Pass};
 use crate::Result;
 use crate::kernels::Fusion;
 use crate::kernels::sizes::{TUNED_SMS, ceil_div, small};
-use crate::kernels::target::{Target, scratch};
+use crate::kernels::target::{Target, address, scratch};
 use crate::sys::abi::conv::{DirectParams, Epilogue, Image, MAX_SIDE, MAX_UNITS, WARP_PIXELS, WARPS};
 use crate::tensor::layout::Layout;
 
@@ -135,7 +135,14 @@ impl<'a> DirectPass<'a> {
         ceil_div(reading.tiles(*tile) * job.sharers(conv), RESIDENT_BLOCKS) * job.slabs(conv) * stage
     }
 
-    pub fn launch(&self, [source, weight, out]: [&Tensor; 3], fusion: Fusion, target: &Target) -> Result<()> {
+    /// It gives partial sums as [`Conv::forward`](super::Conv::forward) does.
+    pub fn launch(
+        &self,
+        [source, weight, out]: [&Tensor; 3],
+        fusion: Fusion,
+        wants_sums: bool,
+        target: &Target,
+    ) -> Result<Option<Tensor>> {
         let Self { conv, reading, job, tile, n_tiles } = *self;
         let (is_dgrad, phases) = (conv.pass == Pass::Dgrad, phases_of(conv));
         let (strides, packed) = (weight.stride(), scratch(out, &[self.packed_words()], Kind::Int)?);
@@ -150,6 +157,11 @@ impl<'a> DirectPass<'a> {
             && [job.bundle_groups * job.group_sizes[1], sizes[1]]
                 .iter()
                 .all(|count| count % (2 * n_tiles) == 0);
+        // In NCHW, batch norm reads the result only once anyway. In a bundle, a NaN would reach other groups' sums.
+        let is_nhwc_halves = conv.layout == Layout::ChannelsLast && conv.machine.element_bytes() == 2;
+        let has_sums = wants_sums && is_nhwc_halves && job.bundle_groups == 1;
+        let splits = (RESIDENT_BLOCKS / job.sharers(conv)).clamp(1, reading.tiles(tile));
+        let sums = has_sums.then(|| scratch(out, &[splits, sizes[1], 2], Kind::Double)).transpose()?;
         let Epilogue { bias, norm, ending, .. } = fusion.epilogue(out);
         let params = DirectParams {
             patch: reading.patch(conv, source, conv.is_aligned[usize::from(is_dgrad)], tile, &job),
@@ -175,8 +187,11 @@ impl<'a> DirectPass<'a> {
                 || phases != [1; 2]
                 || reading.tap_count() * job.chunks % 2 == 1)
                 .into(),
+            sums: address(sums.as_ref()),
+            splits: splits as i32,
         };
-        // SAFETY: the sizes and strides are the tensors' own, and the packed weights were allocated for this config.
-        unsafe { params.launch(target) }
+        // SAFETY: the sizes and strides are the tensors' own, and the scratch was allocated for this config.
+        unsafe { params.launch(target) }?;
+        Ok(sums)
     }
 }

@@ -6,11 +6,9 @@ use tch::Tensor;
 
 use crate::kernels::conv::ConvProblem;
 use crate::kernels::sizes::{TUNED_SMS, ceil_div, even_piece, next_power_of_two, round_up, small};
-use crate::sys::abi::conv::{Division, Divisor, Image, Patch, Tiling, WARPS};
+use crate::sys::abi::conv::{Division, Divisor, Image, MAX_STAGE_BYTES, Patch, Tiling, WARPS};
 use crate::tensor::layout::Layout;
 
-/// Two stages fit every card, and two blocks a SM of Hopper.
-const MAX_STAGE_BYTES: i64 = 44 << 10;
 /// The kernels index the samples of a tile with 32 bits.
 const MAX_ELEMENTS: i64 = 1 << 29;
 pub const RESIDENT_BLOCKS: i64 = 2 * TUNED_SMS;
