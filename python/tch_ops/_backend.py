@@ -5,7 +5,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._prims_common import is_contiguous_for_memory_format
-from torch.fx import GraphModule
+from torch.fx import GraphModule, map_arg
+from torch.utils._pytree import tree_map_only
 
 from . import functional
 from ._acceleration import acceleration
@@ -57,10 +58,23 @@ def _fused(
     return y
 
 
-def _has_own_kernels(chain: Chain) -> bool:
-    """Whether its residual and activation need no pass of their own. Other chains are better left to Inductor."""
-    y: Tensor = example(chain.nodes[0])
-    return y.is_cuda and y.dim() < 5
+def _is_faster(chain: Chain, memory_format: torch.memory_format) -> bool:
+    """The rule's verdict, at the sizes of the call that is compiled."""
+    y = example(chain.nodes[0])
+    conv: dict[str, Any] = {name: map_arg(value, example) for name, value in chain.conv.items()}
+    conv = tree_map_only(Tensor, lambda tensor: [*tensor.shape], conv)
+    conv = tree_map_only(torch.SymInt, lambda size: size.node.hint, conv)
+    x, weight = (
+        torch.empty(conv[name], dtype=y.dtype, device="meta", memory_format=memory_format)
+        for name in ("input", "weight")
+    )
+    stride, dilation = ints(conv["stride"], 1), ints(conv["dilation"], 1)
+    x, padding = padded(x, conv["weight"][2:], stride, conv["padding"], dilation)
+    # Inductor makes one pass of all that follows. Before a batch's norm we spare only that of its statistics.
+    has_bias, takes_statistics = conv["bias"] is not None, chain.norm and chain.norm["training"]
+    endings = int(len(chain.nodes) > 1 and not (takes_statistics and has_bias))
+    settings = stride, padding, dilation, conv["groups"], has_bias, endings, y.requires_grad
+    return bool(torch.ops.tch_ops._is_conv_faster(x, weight, *settings, torch.empty(0, device=y.device)))
 
 
 def _memory_format(y: Tensor) -> torch.memory_format | None:
@@ -71,14 +85,18 @@ def _memory_format(y: Tensor) -> torch.memory_format | None:
 
 
 def rewrite(module: GraphModule, everything: bool) -> None:
-    """Replaces chains of two nodes or more. A sum of two convolutions joins one chain, with the other as residual."""
+    """Replaces the chains that gain, and with `everything` all of two nodes or more.
+
+    A sum of two convolutions joins one chain, with the other as residual.
+    """
     graph = module.graph
     for conv in list(graph.nodes):
-        chain = chain_from(conv)
-        if chain is None or len(chain.nodes) == 1 or not (everything or _has_own_kernels(chain)):
+        if (chain := chain_from(conv)) is None:
             continue
         last = chain.nodes[-1]
         if (memory_format := _memory_format(example(last))) is None:
+            continue
+        if not ((everything and last is not conv) or _is_faster(chain, memory_format)):
             continue
         norm = chain.norm and {name: value for name, value in chain.norm.items() if name != "input"}
         with graph.inserting_before(last):

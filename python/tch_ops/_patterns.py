@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -36,6 +37,11 @@ class Chain:
 
 def example(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def _has_sizes_from_values(node: Node) -> bool:
+    """Nothing can be asked of such a size, as after a mask or a non-maximum suppression."""
+    return any(has_free_unbacked_symbols(example(own)) for own in [node, *node.all_input_nodes])
 
 
 def _conv_signature(
@@ -66,6 +72,8 @@ def _residual(node: Node, y: Node) -> Node | None:
     is_sum = node.target in ADDITIONS or (node.target in ADDITIONS_IN_PLACE and node.args[0] is y)
     others = [term for term in node.args if term is not y]
     if not is_sum or node.kwargs or len(node.args) != 2 or len(others) != 1 or not isinstance(others[0], Node):
+        return None
+    if _has_sizes_from_values(node):
         return None
     term, own = example(others[0]), example(y)
     is_alike = torch.is_tensor(term) and (term.dtype, term.device, term.shape) == (own.dtype, own.device, own.shape)
@@ -108,7 +116,7 @@ def _extend(chain: Chain, node: Node) -> bool:
 
 def chain_from(conv: Node) -> Chain | None:
     """The longest chain that starts at this node, if it is a convolution of a batch that our operators take."""
-    if conv.op != "call_function" or conv.target not in CONVOLUTIONS:
+    if conv.op != "call_function" or conv.target not in CONVOLUTIONS or _has_sizes_from_values(conv):
         return None
     chain, y = Chain([conv], _arguments(_conv_signature, conv), inputs=conv.all_input_nodes), example(conv)
     is_plain = type(y) is torch._subclasses.FakeTensor and y.is_floating_point() and y.device.type in ("cpu", "cuda")

@@ -1,38 +1,56 @@
 """Fits the rule of the mode `auto` to the files of measure.py, and writes it. Needs scikit-learn.
 
-Each family and pass gets a regression tree of the speed-up. The rule takes the largest nodes in which we gain on
-average and lose nowhere, not even by a cautious guess from similar layers. It prints how such a rule does on layers
-that were held out from its fit.
+For each family and pass, a forest guesses cautiously at the speed-up of the samples, and of *probes* that lie between
+them. The rule is a few boxes that cover what it expects to gain, in which no sample loses. The script prints how such
+a rule does on layers that were held out from its fit.
 """
 
 import argparse
-import fileinput
-import json
 import math
 import statistics
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from samples import FUSED, Sample, by_family_and_pass, read
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.tree import DecisionTreeRegressor
 
+
+@dataclass(frozen=True)
+class Margin:
+    """What a region must have."""
+
+    least_measured: float
+    least_guessed: float
+    # What it adds to the regions before it, as a weighted sum of the logarithms of its guesses.
+    least_gain: float
+
+
+NARROW = Margin(1.0, 1.04, 4)
+# Such a region also holds on other cards.
+WIDE = Margin(1.5, 1.5, 50)
+# For the layers of a rewritten model, where only the sum of their times counts.
+LENIENT = Margin(0.6, 0.75, 6)
 FEWEST_SAMPLES = 6
-# In a region, no sample's cautious guess is below the first, nor the measured geometric mean below the second.
-LEAST, LEAST_MEAN = 1.04, 1.05
-# The least speed-up of any sample in a region that also holds on other cards.
-WIDE = 1.5
+# The share of a region's points whose guess may be too low.
+MOST_DOUBTED = 0.05
 # Speed can fall off a cliff along these, so a region ends where its samples do.
 BOUNDED = {"bytes", "tensor_cores", "nhwc", "is_plain", "cudnn", "kernel_height", "kernel_width", "stride", "dilation"}
 # A tile is mostly empty below some size along these, so a region starts where its samples do.
 BOUNDED_BELOW = {"m", "n", "k"}
+# Nor does a region reach below the smallest layers that were measured.
+FLOORED = {"inputs", "alignment"}
 # The share of a forest's trees that may expect less of a layer than the cautious guess does.
 QUANTILE = 0.15
-# The cautious guess adds this to our time: between runs, a short pass's lead moves by about as many microseconds.
+# A fit adds this to our time: between runs, a short pass's lead moves by about as many microseconds.
 JITTER = 0.7
+# How many probes there are for each sample, and as how many a sample counts.
+PROBES, SAMPLE_WEIGHT = 20, 4
+# One tree's boxes leave holes, which move with each fit. Others' fill them.
+TREES = 5
 FOLDS = 5
 # A family whose rule gains less on held-out layers is left to libtorch: its few regions would be luck.
 LEAST_HELD_OUT = 1.05
@@ -43,15 +61,7 @@ HEADER = """# Where the mode `auto` takes our kernels. `scripts/routing/fit.py` 
 Ranges = dict[str, tuple[int | None, int | None]]
 
 # NumPy's own round differently with AVX-512, and the last bit decides between a tree's equally good splits.
-exp, log, log1p = map(np.vectorize, (math.exp, math.log, math.log1p))
-
-
-@dataclass(frozen=True)
-class Sample:
-    layer: str
-    features: dict[str, int]
-    speedup: float
-    microseconds: float
+log, log1p = map(np.vectorize, (math.log, math.log1p))
 
 
 @dataclass(frozen=True)
@@ -74,69 +84,100 @@ class Region:
         return f"{margin} {ranges}  # {len(self.speedups)} layers: {mean:.2f}x, worst {worst:.2f}x"
 
 
-def columns_of(samples: list[Sample]) -> tuple[list[str], np.ndarray, np.ndarray]:
-    names = list(samples[0].features)
-    values = np.array([[sample.features[name] for name in names] for sample in samples])
-    return names, values, np.array([sample.speedup for sample in samples])
+def probes(points: np.ndarray, names: list[str]) -> np.ndarray:
+    """Each lies on the way from one sample to another. They show the corners of a box in which nothing was measured."""
+    draw, count = np.random.default_rng(0), PROBES * len(points)
+    first, second = draw.integers(len(points), size=(2, count))
+    # libtorch has other kernels for each layout, so a gain in one says nothing of the other.
+    layouts = points[:, names.index("nhwc")] if "nhwc" in names else np.zeros(len(points))
+    for layout in np.unique(layouts):
+        is_own = layouts[first] == layout
+        second[is_own] = draw.choice(np.flatnonzero(layouts == layout), is_own.sum())
+    way, start, end = draw.uniform(0, 0.5, (count, 1)), points[first], points[second]
+    has_few_values = [len(np.unique(column)) <= 8 for column in points.T]
+    either = np.where(draw.uniform(size=start.shape) < way, end, start)
+    return np.asarray(np.where(has_few_values, either, start + way * (end - start)))
 
 
-def guesses(samples: list[Sample]) -> np.ndarray:
-    """A row of speed-ups for each tree. A tree that has not seen a sample judges it by its neighbours."""
-    _, values, speedups = columns_of(samples)
-    logarithms = log1p(values)
-    forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(logarithms, log(speedups))
-    return np.stack([exp(tree.predict(logarithms)) for tree in forest.estimators_])
+class Evidence:
+    """The samples and then their probes, in logarithms: those put a threshold at the geometric mean of two sizes."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.samples, self.names = samples, list(samples[0].features)
+        self.values = np.array([[sample.features[name] for name in self.names] for sample in samples])
+        self.measured = log([sample.speedup / (1 + JITTER / sample.microseconds) for sample in samples])
+        points = log1p(self.values)
+        self.points = np.vstack([points, probes(points, self.names)]).astype(np.float32)
+        self.weights = np.where(np.arange(len(self.points)) < len(samples), SAMPLE_WEIGHT, 1)
+        # A tree that has not seen a sample judges it by its neighbours.
+        forest = ExtraTreesRegressor(bootstrap=True, random_state=0).fit(points, self.measured)
+        self.cautious = np.quantile([tree.predict(self.points) for tree in forest.estimators_], QUANTILE, axis=0)
+        self.cautious[: len(samples)] = np.minimum(self.cautious[: len(samples)], self.measured)
+
+    def hull(self, inside: np.ndarray, ranges: Ranges) -> tuple[np.ndarray, Ranges]:
+        """What remains of a node that ends where its samples do."""
+        own, ranges = inside[inside < len(self.samples)], dict(ranges)
+        for index, name in enumerate(self.names):
+            if name in BOUNDED | BOUNDED_BELOW:
+                values, points = self.values[own, index], self.points[own, index]
+                ranges[name] = int(values.min()), ranges.get(name, (None, None))[1]
+                inside = inside[self.points[inside, index] >= points.min()]
+                if name in BOUNDED:
+                    ranges[name] = int(values.min()), int(values.max())
+                    inside = inside[self.points[inside, index] <= points.max()]
+        return inside, ranges
+
+    def boxes(self, margin: Margin, seed: int) -> Iterator[tuple[np.ndarray, Ranges]]:
+        """The largest nodes of a random tree that keep the margin, with the indices of their points."""
+        # Only the neighbourhood of the border matters.
+        target = np.clip(self.cautious - math.log(margin.least_guessed), -0.15, 0.15)
+        regressor = DecisionTreeRegressor(min_samples_leaf=PROBES, max_features=0.5, random_state=seed)
+        tree = regressor.fit(self.points, target, self.weights).tree_
+
+        def visit(node: int, inside: np.ndarray, ranges: Ranges) -> Iterator[tuple[np.ndarray, Ranges]]:
+            own = inside[inside < len(self.samples)]
+            if len(own) < FEWEST_SAMPLES:
+                return
+            if self.measured[own].min() >= math.log(margin.least_measured):
+                box = self.hull(inside, ranges)
+                if np.mean(target[box[0]] < 0) <= MOST_DOUBTED:
+                    yield box
+                    return
+            if tree.children_left[node] >= 0:
+                name, last = self.names[tree.feature[node]], int(math.expm1(tree.threshold[node]))
+                is_left = self.points[inside, tree.feature[node]] <= np.float32(math.log1p(last + 0.5))
+                low, high = ranges.get(name, (None, None))
+                yield from visit(tree.children_left[node], inside[is_left], ranges | {name: (low, last)})
+                yield from visit(tree.children_right[node], inside[~is_left], ranges | {name: (last + 1, high)})
+
+        lows = zip(self.names, self.values.min(0), strict=True)
+        yield from visit(0, np.arange(len(target)), {name: (int(low), None) for name, low in lows if name in FLOORED})
 
 
-def regions(samples: list[Sample], cautious: np.ndarray, least: float) -> Iterator[Region]:
-    """Those in which no sample's `cautious` speed-up is below `least`."""
-    names, values, speedups = columns_of(samples)
-    # Only the neighbourhood of the border matters, and logarithms put a threshold at the geometric mean of two sizes.
-    target = np.clip(log(cautious / least), -0.15, 0.15)
-    tree = DecisionTreeRegressor(min_samples_leaf=FEWEST_SAMPLES, random_state=0).fit(log1p(values), target).tree_
-
-    def visit(node: int, inside: np.ndarray, ranges: Ranges) -> Iterator[Region]:
-        own = speedups[inside]
-        if own.size and cautious[inside].min() >= least and statistics.geometric_mean(own) >= LEAST_MEAN:
-            hull: Ranges = {
-                name: (int(column.min()), int(column.max()) if name in BOUNDED else ranges.get(name, (None, None))[1])
-                for name, column in zip(names, values[inside].T, strict=True)
-                if name in BOUNDED | BOUNDED_BELOW
-            }
-            yield Region(ranges | hull, own.tolist(), cautious[inside].min() >= WIDE)
-        elif tree.children_left[node] >= 0:
-            name, last = names[tree.feature[node]], int(math.expm1(tree.threshold[node]))
-            is_left, (low, high) = values[:, tree.feature[node]] <= last, ranges.get(name, (None, None))
-            yield from visit(tree.children_left[node], inside & is_left, ranges | {name: (low, last)})
-            yield from visit(tree.children_right[node], inside & ~is_left, ranges | {name: (last + 1, high)})
-
-    # Nor does a region reach below the smallest layers that were measured.
-    floor: Ranges = {
-        name: (int(low), None)
-        for name, low in zip(names, values.min(0), strict=True)
-        if name in ("inputs", "alignment")
-    }
-    yield from visit(0, np.ones(len(samples), bool), floor)
-
-
-def fit(samples: list[Sample]) -> list[Region]:
+def fit(samples: list[Sample], narrow: Margin = NARROW) -> list[Region]:
+    """Takes the box that adds most to those before it, until none adds enough."""
     if len(samples) < FEWEST_SAMPLES:
         return []
-    # libtorch has other kernels for each layout, so a gain in one says nothing of the other.
-    if len(layouts := {sample.features.get("nhwc") for sample in samples}) > 1:
-        parts = ([sample for sample in samples if sample.features["nhwc"] == nhwc] for nhwc in range(len(layouts)))
-        return [region for part in parts for region in fit(part)]
-    # This keeps a region away from the layers that lose, since the border lies anywhere between two samples.
-    cautious = np.minimum(np.quantile(guesses(samples), QUANTILE, axis=0), [sample.speedup for sample in samples])
-    cautious /= [1 + JITTER / sample.microseconds for sample in samples]
-    narrow = (region for region in regions(samples, cautious, LEAST) if not region.is_wide)
-    return [*regions(samples, cautious, WIDE), *narrow]
+    evidence, regions = Evidence(samples), []
+    is_open = np.ones(len(evidence.points), bool)
+    for margin in WIDE, narrow:
+        boxes = [box for seed in range(TREES) for box in evidence.boxes(margin, seed)]
+        excess = evidence.cautious - math.log(min(margin.least_guessed, 1))
+        gains = evidence.weights * np.where(evidence.cautious >= math.log(margin.least_guessed), excess, -1)
+        while boxes:
+            added = [math.fsum(gains[inside[is_open[inside]]]) for inside, _ in boxes]
+            if max(added) < margin.least_gain:
+                break
+            inside, ranges = boxes.pop(added.index(max(added)))
+            is_open[inside] = False
+            regions.append(Region(ranges, [samples[i].speedup for i in inside if i < len(samples)], margin == WIDE))
+    return regions
 
 
-def held_out_speedups(samples: list[Sample]) -> Iterator[float]:
+def held_out_speedups(samples: list[Sample], narrow: Margin) -> Iterator[float]:
     for fold in range(FOLDS):
         is_held = [zlib.crc32(sample.layer.encode()) % FOLDS == fold for sample in samples]
-        rule = fit([sample for sample, held in zip(samples, is_held, strict=True) if not held])
+        rule = fit([sample for sample, held in zip(samples, is_held, strict=True) if not held], narrow)
         for sample in (sample for sample, held in zip(samples, is_held, strict=True) if held):
             yield sample.speedup if any(region.holds(sample) for region in rule) else 1.0
 
@@ -146,24 +187,19 @@ def main() -> None:
     parser.add_argument("measurements", nargs="+", type=Path, help="they may be compressed")
     parser.add_argument("--output", type=Path, default=Path("src/accelerate/rule.txt"))
     args = parser.parse_args()
-    with fileinput.input(args.measurements, openhook=fileinput.hook_compressed) as file:
-        rows = [json.loads(line) for line in file]
-    groups = defaultdict(list)
-    for row in rows:
-        groups[f"{row['family']} {row['pass']}"].append(
-            Sample(row["layer"], row["features"], row["libtorch"] / row["ours"], row["ours"])
-        )
+    rows = read(args.measurements)
 
     lines = [f"# Fitted to {len(rows)} passes on: {', '.join(sorted({row['card'] for row in rows}))}."]
-    print(f"{'held out':<30}{'layers':>7}{'mean':>7}{'ideal':>7}{'worst':>7}{'under 0.95':>11}")
-    for name, samples in sorted(groups.items()):
-        held = list(held_out_speedups(samples))
+    print(f"{'held out':<34}{'layers':>7}{'mean':>7}{'ideal':>7}{'worst':>7}{'under 0.95':>11}")
+    for name, samples in sorted(by_family_and_pass(rows).items()):
+        narrow = LENIENT if name.startswith(FUSED) else NARROW
+        held = list(held_out_speedups(samples, narrow))
         mean, ideal = map(statistics.geometric_mean, (held, [max(sample.speedup, 1) for sample in samples]))
         if mean >= LEAST_HELD_OUT:
-            lines += [f"{name} {region}" for region in fit(samples)]
+            lines += [f"{name} {region}" for region in fit(samples, narrow)]
         else:
             held, mean = [1.0] * len(held), 1.0
-        print(f"{name:<30}{len(held):>7}{mean:>7.2f}{ideal:>7.2f}{min(held):>7.2f}{sum(s < 0.95 for s in held):>11}")
+        print(f"{name:<34}{len(held):>7}{mean:>7.2f}{ideal:>7.2f}{min(held):>7.2f}{sum(s < 0.95 for s in held):>11}")
     args.output.write_text(HEADER + "\n".join(lines) + "\n")
 
 

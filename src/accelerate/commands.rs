@@ -1,10 +1,12 @@
-//! The operators through which Rust, TorchScript and Python set the mode and read the report.
+//! The operators through which Rust, TorchScript and Python set the mode, read the report and ask the rule.
 
 use std::sync::OnceLock;
 
+use super::routes::conv::fused::{self, Setting};
 use super::{mode, report, router};
 use crate::Result;
 use crate::dispatch::{Command, Value};
+use crate::ops::conv_nd::check::ConvNdCall;
 
 fn text(text: impl ToString) -> Result<Option<Value>> {
     Ok(Some(Value::Str(text.to_string())))
@@ -36,6 +38,23 @@ pub static ROWS: Command =
 static ROUTE_CPU: Command =
     Command { schema: "tch_ops::_route_cpu() -> ()", run: |_| router::install_on_cpu().map(|()| None) };
 
+/// For the backend of `torch.compile`. `x` and the weight may be on Meta, since `beside` names the device. What we cannot
+/// run is not faster.
+static IS_CONV_FASTER: Command = Command {
+    schema: "tch_ops::_is_conv_faster(Tensor x, Tensor weight, int[] stride, int[] padding, int[] dilation, int groups, \
+             bool has_bias, int endings, bool trains, Tensor beside) -> bool",
+    run: |args| {
+        let setting = Setting {
+            has_bias: args.bool("has_bias")?,
+            endings: args.int("endings")?,
+            trains: args.bool("trains")?,
+        };
+        let verdict = router::deciding_card(args.tensor("beside")?)
+            .and_then(|card| fused::is_faster(ConvNdCall::of(args, false)?, &card, setting));
+        Ok(Some(Value::Bool(verdict.unwrap_or(false))))
+    },
+};
+
 /// For `python -m tch_ops`.
 static KERNELS: Command = Command {
     schema: "tch_ops::_kernels() -> str",
@@ -49,7 +68,8 @@ static KERNELS: Command = Command {
 };
 
 pub fn register_all() -> Result<()> {
-    static ALL: [&Command; 7] = [&SET_MODE, &MODE, &REPORT, &RESET_REPORT, &ROWS, &ROUTE_CPU, &KERNELS];
+    static ALL: [&Command; 8] =
+        [&SET_MODE, &MODE, &REPORT, &RESET_REPORT, &ROWS, &ROUTE_CPU, &IS_CONV_FASTER, &KERNELS];
     static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
     let register =
         || crate::sys::start().and_then(|()| ALL.iter().try_for_each(|command| command.register()));

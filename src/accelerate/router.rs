@@ -53,11 +53,11 @@ thread_local! {
 }
 
 /// Routes on the CPU decide as for an H100.
-fn deciding_card(x: &Tensor) -> Result<Card> {
-    if x.device().is_cuda() {
-        return card_of(x).inspect_err(|error| mode::warn_of_missing_kernels(error));
+pub fn deciding_card(x: &Tensor) -> Result<Card> {
+    match x.device().is_cuda() {
+        true => card_of(x).inspect_err(|error| mode::warn_of_missing_kernels(error)),
+        false => ON_CPU.get().map(|_| Gpu::H100.card()).ok_or_else(|| Error::new("it is not on a GPU")),
     }
-    ON_CPU.get().map_or_else(|| card_of(x), |_| Ok(Gpu::H100.card()))
 }
 
 impl Route {

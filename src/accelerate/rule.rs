@@ -125,7 +125,11 @@ mod tests {
                 family if family.starts_with("gemm-") => &routes::gemm::FEATURES,
                 _ => &routes::conv::features::FEATURES,
             };
-            assert!(region.ranges.iter().all(|(name, range)| features.contains(name) && !range.is_empty()));
+            let is_fused = region.family.starts_with(routes::conv::fused::PREFIX);
+            let exists = |name: &str| {
+                features.contains(&name) || is_fused && routes::conv::fused::FEATURES.contains(&name)
+            };
+            assert!(region.ranges.iter().all(|(name, range)| exists(name) && !range.is_empty()));
             assert!(region.passes.iter().all(|pass| Pass::NAMES.contains(pass)));
         }
     }

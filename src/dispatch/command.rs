@@ -1,4 +1,4 @@
-//! Operators that take no tensor, and read or change the library's state.
+//! Operators that compute no tensor, and read or change the library's state.
 
 use std::ffi::c_void;
 

@@ -15,12 +15,12 @@ import tch_ops
 from tch_ops import _backend
 
 
-def rewritten(model, **options):
-    """The model with every chain rewritten, traced as for Inductor but not compiled, and the chains of each graph."""
+def rewritten(model, everything=True, **options):
+    """The model with its chains rewritten, traced as for Inductor but not compiled, and the chains of each graph."""
     graphs = []
 
     def backend(module, inputs):
-        _backend.rewrite(module, everything=True)
+        _backend.rewrite(module, everything)
         calls = [node.args for node in module.graph.nodes if node.target is _backend._fused]
         graphs.append([(norm is not None, residual is not None, act) for _, norm, residual, act, _ in calls])
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
@@ -142,6 +142,58 @@ def test_only_what_keeps_its_meaning_is_rewritten(function, chains, device):
     compiled, graphs = rewritten(function)
     torch.testing.assert_close(results(compiled), results(function))
     assert sum(graphs, []) == chains
+
+
+def with_norm(conv):
+    return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "layer, shape, dtype, is_rewritten",
+    [
+        (with_norm(nn.Conv2d(64, 256, 1, bias=False)), (2, 64, 28, 28), torch.bfloat16, True),
+        (nn.Conv2d(64, 256, 1, bias=False), (2, 64, 28, 28), torch.bfloat16, False),
+        (nn.Conv2d(96, 96, 7, padding="same", groups=96), (8, 96, 28, 28), torch.bfloat16, True),
+        (with_norm(nn.Conv2d(512, 512, 3, padding=1, groups=8)), (8, 512, 14, 14), torch.bfloat16, False),
+        (with_norm(nn.Conv2d(64, 256, 1, bias=False)), (2, 64, 28, 28), torch.double, False),
+    ],
+    ids=["1x1 with a norm", "1x1 alone", "7x7 depthwise alone", "wide groups", "f64"],
+)
+def test_only_what_gains_is_rewritten(layer, shape, dtype, is_rewritten, dynamic):
+    """Calls on the CPU are then judged as on an H100."""
+    torch.ops.tch_ops._route_cpu()
+    torch.compiler.reset()
+    eager, x = copy.deepcopy(layer).to(dtype, memory_format=torch.channels_last), torch.randn(shape, dtype=dtype)
+    x = x.to(memory_format=torch.channels_last)
+    compiled, graphs = rewritten(copy.deepcopy(eager), everything=False, dynamic=dynamic)
+    torch.testing.assert_close(compiled(x), eager(x), rtol=0.02, atol=0.05)
+    assert {len(chains) for chains in graphs} == {is_rewritten}
+
+
+def pads_by_its_size(x, weight):
+    return F.conv2d(x, weight, padding=x.size(2) // 8, groups=x.size(1)).relu()
+
+
+def keeps_some_samples(x, weight):
+    x = x[x[:, 0, 0, 0] > 0]
+    torch._check(x.size(0) > 1)
+    return F.conv2d(x, weight, groups=4).relu()
+
+
+def adds_some_samples(x, weight):
+    kept = x[x[:, 0, 0, 0] > 0]
+    torch._check(kept.size(0) > 1)
+    return F.conv2d(x[:1], weight, padding=1, groups=4) + kept
+
+
+@pytest.mark.parametrize("everything", [False, True])
+@pytest.mark.parametrize("function", [pads_by_its_size, keeps_some_samples, adds_some_samples])
+def test_sizes_may_vary_and_may_depend_on_values(function, everything, device):
+    x, weight = torch.rand(3, 4, 9, 9, device=device) + 1, torch.randn(4, 1, 3, 3, device=device)
+    compiled, graphs = rewritten(function, everything, dynamic=True, fullgraph=True)
+    torch.testing.assert_close(compiled(x, weight), function(x, weight), rtol=1e-2, atol=1e-2)
+    assert len(graphs) == 1
 
 
 def test_through_inductor_it_follows_eagers_loss_curve(device):

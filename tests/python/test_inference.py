@@ -94,7 +94,7 @@ def test_what_only_resembles_a_pattern_keeps_its_meaning(mode, infer):
     got, rewrites = infer(torch.jit.script(model), inputs)
     torch.testing.assert_close(got, sorted_like_files(tree_leaves(model(*inputs))), rtol=1e-4, atol=1e-4)
     forms = ["conv2d + residual + hardswish", "conv2d + relu6", "conv2d + residual + relu"]
-    forms += ["conv1d + silu", "conv3d + gelu"] * (mode == "always")
+    forms += ["conv1d + silu", "conv3d + gelu"]
     assert rewrites == dict.fromkeys(forms, 1) | {"conv2d": 5}
 
 

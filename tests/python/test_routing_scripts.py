@@ -16,6 +16,7 @@ sys.path.insert(0, "scripts/routing")
 import fit  # noqa: E402
 import layers  # noqa: E402
 import measure  # noqa: E402
+import samples  # noqa: E402
 import time_networks  # noqa: E402
 
 
@@ -177,6 +178,28 @@ def test_a_narrow_stretch_of_wins_among_losses_is_not_trusted(monkeypatch):
 def test_a_lead_of_under_a_microsecond_is_left_alone(microseconds, is_routed):
     samples = [fit.Sample(str(size), {"inputs": size}, 1.1, microseconds) for size in range(1, 30)]
     assert bool(fit.fit(samples)) == is_routed
+
+
+def test_each_ending_costs_libtorch_a_launch_and_a_pass_unless_it_was_timed():
+    def row(layer, name, bias, ours, family="conv-direct"):
+        features = {"bias": bias, "outputs": 1_075_000, "bytes": 2, "tensor_cores": 1, "is_plain": 1}
+        return {"layer": layer, "family": family, "pass": name, "ours": ours, "libtorch": 8, "features": features}
+
+    rows = [row("a", "forward", 0, 10), row("b", "forward", 1, 10), row("c", "forward", 0, 10, "gemm-wgmma")]
+    rows += [row("b", "dgrad", 0, 1), row("a", "dgrad", 0, 4), row("a", "wgrad", 0, 40, "conv-halo")]
+    groups = samples.by_family_and_pass(rows)
+    assert [name for name in groups if name.startswith("fused")] == ["fused-conv-direct forward"]
+    got = {
+        (sample.layer, sample.features["endings"], sample.features["trains"]): sample.speedup
+        for sample in groups["fused-conv-direct forward"]
+    }
+    assert got == {("a", 1, 0): 1.1, ("a", 2, 0): 1.4, ("a", 1, 1): 0.5, ("b", 1, 0): 0.8, ("b", 2, 0): 1.1}
+
+
+def test_a_rewritten_model_takes_small_losses_for_its_gains():
+    layers = [fit.Sample(str(size), {"inputs": size}, [0.9, 1.3, 1.3][size % 3], 1000) for size in range(1, 90)]
+    assert not fit.fit(layers)
+    assert all(any(region.holds(layer) for region in fit.fit(layers, fit.LENIENT)) for layer in layers[::10])
 
 
 @pytest.mark.parametrize(("name", "pack"), [("times.jsonl", bytes), ("times.jsonl.gz", gzip.compress)])

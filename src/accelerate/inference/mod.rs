@@ -15,7 +15,6 @@ use std::sync::OnceLock;
 use replays::Replays;
 use tch::{Device, Kind, Tensor};
 
-use super::Acceleration;
 use crate::Result;
 use crate::cuda::Graph;
 use crate::dispatch::ScriptModule;
@@ -99,7 +98,7 @@ impl InferenceModel {
         crate::ops::register_all()?;
         register_routed()?;
         let mut module = ScriptModule::load(path, device, kind, channels_last)?;
-        let rewrites = patterns::rewrite(&mut module, super::f_acceleration()? == Acceleration::Always)?;
+        let rewrites = patterns::rewrite(&mut module)?;
         // A replay would not change the model's state on the host.
         let replays =
             (device.is_cuda() && graphs > 0 && !module.has_state).then(|| Replays::new(device, graphs));

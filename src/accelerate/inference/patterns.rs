@@ -46,7 +46,6 @@ const fn convolution(name: &'static str) -> Producer {
     }
 }
 
-/// By their count of spatial axes, from 1 on.
 const CONVOLUTIONS: [Producer; 3] = [convolution("conv1d"), convolution("conv2d"), convolution("conv3d")];
 
 const NORMS: [Producer; 3] = [
@@ -77,12 +76,10 @@ const NORMS: [Producer; 3] = [
 /// Each form that was found, and how often.
 pub type Found = Vec<(String, usize)>;
 
-/// Unless `all`, it takes only the convolutions that the rule can judge.
-pub fn rewrite(module: &mut ScriptModule, all: bool) -> Result<Found> {
+pub fn rewrite(module: &mut ScriptModule) -> Result<Found> {
     let mut found = vec![];
-    let convolutions = if all { &CONVOLUTIONS } else { &CONVOLUTIONS[routed_conv::JUDGED_RANK - 1..][..1] };
     // A residual costs less in an epilogue than in a chain, so those go first.
-    for producer in convolutions.iter().chain(&NORMS) {
+    for producer in CONVOLUTIONS.iter().chain(&NORMS) {
         rewrite_producer(module, producer, &mut found)?;
     }
     for chain in &CHAINS {

@@ -3,19 +3,16 @@
 use tch::Tensor;
 
 use super::ending;
-use crate::accelerate::routes::conv::is_forward_faster;
+use crate::accelerate::routes::card_of;
+use crate::accelerate::routes::conv::fused::{self, Setting};
 use crate::accelerate::{Acceleration, mode};
 use crate::dispatch::{Args, Definition, Handle, Operator, Value};
-use crate::ops::conv::check::ConvCall;
 use crate::ops::conv_nd::check::ConvNdCall;
-use crate::{Result, Window};
+use crate::{Activation, Result};
 
 pub const NAME: &str = "tch_ops::_routed_conv";
 
 pub static DEFINITION: Definition = Definition::of::<RoutedConv>().composite();
-
-/// The spatial axes of the dense convolutions that the rule knows.
-pub const JUDGED_RANK: usize = 2;
 
 /// An error means that only libtorch takes these arguments, as it does a residual that broadcasts.
 fn is_ours(args: &Args) -> Result<bool> {
@@ -25,11 +22,9 @@ fn is_ours(args: &Args) -> Result<bool> {
     if mode::get() == Acceleration::Always {
         return Ok(true);
     }
-    if mode::is_forced_off() || conv.slides.len() != JUDGED_RANK {
-        return Ok(false);
-    }
-    let window = Window::from([conv.slides[0], conv.slides[1]]);
-    is_forward_faster(ConvCall::new(&conv.x, conv.weight, window, Some(conv.groups))?, bias.is_some())
+    let endings = [bias.is_some(), args.has("residual")?, Activation::of(args)? != Activation::None];
+    let (card, endings) = (card_of(&conv.x)?, endings.into_iter().map(i64::from).sum());
+    fused::is_faster(conv, &card, Setting { has_bias: bias.is_some(), endings, trains: false })
 }
 
 /// The first `count` arguments, which `conv` and libtorch's convolutions share.

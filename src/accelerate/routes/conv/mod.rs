@@ -2,19 +2,17 @@
 
 mod call;
 pub mod features;
+pub mod fused;
 mod with_relu;
 
-use call::{Call, backward_call, forward_call};
+use call::{backward_call, forward_call};
 use features::problem;
 use tch::Tensor;
 pub use with_relu::{ADD_RELU, RELU};
 
-use super::{INPUT, Pass, Route, card_of, crossed, describe, output_mask};
+use super::{INPUT, Pass, Route, crossed, describe, output_mask};
 use crate::Result;
-use crate::accelerate::rule;
-use crate::cuda::Tf32;
 use crate::dispatch::{Args, Intercepted, Outputs, Value, empty, sizes};
-use crate::ops::conv::check::ConvCall;
 use crate::tensor::check::has_kind_and_shape;
 
 pub const FORWARD: Route = Route {
@@ -54,13 +52,6 @@ pub const BACKWARD: Route = Route {
     },
     serve: backward,
 };
-
-/// The rule's verdict on a call on a GPU that does not come through libtorch's operator.
-pub fn is_forward_faster(conv: ConvCall, has_bias: bool) -> Result<bool> {
-    let allows_tf32 = Some(Tf32::switches()?.convolution);
-    let (card, conv) = (card_of(conv.x)?, Call::Planar(ConvCall { allows_tf32, ..conv }));
-    Ok(rule::judge(&problem(&conv, Pass::Forward, &card, has_bias, &[conv.x()])?, Pass::Forward, &card).0)
-}
 
 fn layer(args: &Args) -> Result<String> {
     layer_of(if args.bool("transposed")? { "conv-transpose" } else { "conv" }, args.tensor(INPUT)?, args)
