@@ -120,11 +120,11 @@ class Evidence:
         for index, name in enumerate(self.names):
             if name in BOUNDED | BOUNDED_BELOW:
                 values, points = self.values[own, index], self.points[own, index]
-                ranges[name] = int(values.min()), ranges.get(name, (None, None))[1]
+                high = ranges.get(name, (None, None))[1]
                 inside = inside[self.points[inside, index] >= points.min()]
                 if name in BOUNDED:
-                    ranges[name] = int(values.min()), int(values.max())
-                    inside = inside[self.points[inside, index] <= points.max()]
+                    high, inside = int(values.max()), inside[self.points[inside, index] <= points.max()]
+                ranges[name] = int(values.min()), high
         return inside, ranges
 
     def boxes(self, margin: Margin, seed: int) -> Iterator[tuple[np.ndarray, Ranges]]:

@@ -32,9 +32,12 @@ def fused(forward: Row, backward: list[Row]) -> Iterator[Sample]:
     features = dict(forward["features"])
     timed = features.pop("bias")
     each = LAUNCH_MICROSECONDS + 2 * features["outputs"] * features["bytes"] / BYTES_PER_MICROSECOND
-    for endings, rest in [(1, []), (2, []), *[(1, backward)] * (len(backward) == 2)]:
-        libtorch, ours = (sum(row[side] for row in [forward, *rest]) for side in ("libtorch", "ours"))
-        own = features | {"endings": endings, "trains": int(bool(rest))}
+    forms = [(1, [forward]), (2, [forward])]
+    if len(backward) == 2:
+        forms.append((1, [forward, *backward]))
+    for endings, passes in forms:
+        libtorch, ours = (sum(row[side] for row in passes) for side in ("libtorch", "ours"))
+        own = features | {"endings": endings, "trains": int(len(passes) > 1)}
         yield Sample(forward["layer"], own, (libtorch + (endings - timed) * each) / ours, ours)
 
 

@@ -199,7 +199,8 @@ def test_each_ending_costs_libtorch_a_launch_and_a_pass_unless_it_was_timed():
 def test_a_rewritten_model_takes_small_losses_for_its_gains():
     layers = [fit.Sample(str(size), {"inputs": size}, [0.9, 1.3, 1.3][size % 3], 1000) for size in range(1, 90)]
     assert not fit.fit(layers)
-    assert all(any(region.holds(layer) for region in fit.fit(layers, fit.LENIENT)) for layer in layers[::10])
+    rule = fit.fit(layers, fit.LENIENT)
+    assert all(any(region.holds(layer) for region in rule) for layer in layers[::10])
 
 
 @pytest.mark.parametrize(("name", "pack"), [("times.jsonl", bytes), ("times.jsonl.gz", gzip.compress)])

@@ -120,11 +120,11 @@ impl Launch {
     /// Whether the forward pass can take batch norm's statistics, without too long a sum in f32.
     fn can_measure(&self) -> bool {
         let per_thread = match &self.config.kernel {
-            Kernel::Rolling(tiling) => rolling::measured(tiling, &self.conv),
-            Kernel::StencilNhwc(tiling) => stencil_nhwc::measured(tiling),
+            Kernel::Rolling(tiling) => rolling::measured(tiling, &self.conv, self.config.splits),
+            Kernel::StencilNhwc(tiling) => stencil_nhwc::measured(tiling, self.config.splits),
             _ => None,
         };
-        per_thread.is_some_and(|results| results / self.config.splits <= 4 * LONGEST_THREAD_SUM)
+        per_thread.is_some_and(|results| results <= 4 * LONGEST_THREAD_SUM)
     }
 
     /// # Safety

@@ -113,9 +113,9 @@ fn config(problem: &DepthwiseProblem, gives_both: bool) -> Option<DepthwiseConfi
     Some(DepthwiseConfig { kernel: Kernel::Rolling(tiling), grid, splits })
 }
 
-/// If it can take batch norm's statistics: how many results of a channel one thread has in all splits together.
-pub fn measured(tiling: &RollingTiling, conv: &Conv) -> Option<i64> {
-    (conv.z.kernel * conv.y.kernel <= 5).then(|| i64::from(tiling.steps) * ROLLING_COLUMNS)
+/// If it can take batch norm's statistics: the most results of a channel that one thread adds up.
+pub fn measured(tiling: &RollingTiling, conv: &Conv, splits: i64) -> Option<i64> {
+    (conv.z.kernel * conv.y.kernel <= 5).then(|| ceil_div(tiling.steps.into(), splits) * ROLLING_COLUMNS)
 }
 
 /// Dgrad and wgrad of one layer, as the latter's problem.

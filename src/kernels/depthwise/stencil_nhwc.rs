@@ -79,8 +79,9 @@ pub fn offer(problem: &DepthwiseProblem, list: &mut Configs<DepthwiseConfig>, re
 }
 
 /// As [`rolling::measured`](super::rolling::measured). Only the large tiles of 3x3 and 5x5 can.
-pub fn measured(StencilNhwcTiling { y, x, rounds, .. }: &StencilNhwcTiling) -> Option<i64> {
-    (y.results > 2 && y.taps <= 5).then(|| i64::from(*rounds) * i64::from(y.results * x.results))
+pub fn measured(StencilNhwcTiling { y, x, rounds, .. }: &StencilNhwcTiling, splits: i64) -> Option<i64> {
+    (y.results > 2 && y.taps <= 5)
+        .then(|| ceil_div((*rounds).into(), splits) * i64::from(y.results * x.results))
 }
 
 fn widest_vector(problem: &DepthwiseProblem) -> i64 {

@@ -29,9 +29,11 @@ pub fn is_faster(
     card: &Card,
     Setting { has_bias, endings, trains }: Setting,
 ) -> Result<bool> {
+    if mode::is_forced_off() {
+        return Ok(false);
+    }
     let x = conv.x.shallow_clone();
     let call = match conv.slides[..] {
-        _ if mode::is_forced_off() => return Ok(false),
         [down, across] => {
             let planar = ConvCall::new(&x, conv.weight, Window::from([down, across]), Some(conv.groups))?;
             Call::Planar(ConvCall { allows_tf32: Some(Tf32::switches()?.convolution), ..planar })
