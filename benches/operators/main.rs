@@ -28,6 +28,9 @@ struct Options {
     /// Run the CPU's cases even if there is a GPU
     #[arg(long)]
     cpu: bool,
+    /// Leave tch's side out, which is slow for MSD and IRNN
+    #[arg(long)]
+    ours: bool,
     /// Run our side on this config wherever it fits, as docs/kernels.md names them. It may be repeated
     #[arg(long, value_name = "CONFIG")]
     force: Vec<String>,
@@ -73,8 +76,7 @@ fn run(case: &Case, device: Device, ceilings: Option<&Ceilings>, options: &Optio
             seconds[1] = time_ours()?.seconds;
             continue;
         };
-        let Measured { seconds: theirs, peak_bytes: their_peak, results: expected } =
-            measure(device, || step(&case.builtin))?;
+        let builtin = (!options.ours).then(|| measure(device, || step(&case.builtin))).transpose()?;
         let timed = if options.force.is_empty() {
             time_ours()
         } else {
@@ -91,10 +93,16 @@ fn run(case: &Case, device: Device, ceilings: Option<&Ceilings>, options: &Optio
         if options.explain {
             eprint!("{}", inspector.run(|| step(&case.ours))?.1);
         }
-        *seconds = [theirs, ours];
         let floor = ceilings.floor(moved, passes * case.flops, inputs[0].kind(), case.allows_tf32);
         let megabytes =
             |bytes: Option<u64>| bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
+        seconds[1] = ours;
+        let Some(Measured { seconds: theirs, peak_bytes: their_peak, results: expected }) = builtin else {
+            let (time, share, peak) = (ours * 1e6, 100.0 * floor / ours, megabytes(our_peak));
+            println!("| {} | {mode} | - | {time:.0} | - | {share:.0}% | - | {peak} | - |", case.name);
+            continue;
+        };
+        seconds[0] = theirs;
         println!(
             "| {} | {mode} | {:.0} | {:.0} | {:.2}x | {:.0}% | {} | {} | {:.0e} |",
             case.name,
@@ -134,7 +142,7 @@ fn run_sweep(
     };
     let [forward, train] = against_tch.map(|ratios| {
         let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / cases.len() as f64).exp();
-        format!("{mean:.2}x | {}", worst(ratios))
+        if options.ours { "- | -".into() } else { format!("{mean:.2}x | {}", worst(ratios)) }
     });
     Ok(format!(
         "| {name} | {} | {forward} | {train} | {} |\n",
