@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="tch_ops")`: our fused operators where they fit, and Inductor for the rest."""
 
-from typing import Any, cast
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from . import functional
 from ._acceleration import acceleration
 from ._arguments import ints, padded
+from ._buffers import write_buffers
 from ._patterns import Chain, chain_from, example
 
 
@@ -20,13 +22,16 @@ def _fused(
     residual: Tensor | None,
     activation: str,
     memory_format: torch.memory_format,
-) -> Tensor:
-    """What a chain becomes. It is traced, so Inductor compiles the arithmetic on the parameters."""
+) -> tuple[Tensor, ...]:
+    """What a chain becomes: its result, and any new running statistics.
+
+    It is traced, so Inductor compiles the arithmetic on the parameters.
+    """
     # The model may view the result as it was laid out before.
     x, weight, bias = conv["input"].contiguous(memory_format=memory_format), conv["weight"], conv["bias"]
     window = {name: conv[name] for name in ("stride", "padding", "dilation", "groups")}
     if norm is None:
-        return functional.conv(x, weight, bias, **window, residual=residual, activation=activation)
+        return (functional.conv(x, weight, bias, **window, residual=residual, activation=activation),)
 
     running_mean, running_var, eps = norm["running_mean"], norm["running_var"], norm["eps"]
     if not norm["training"]:
@@ -37,13 +42,14 @@ def _fused(
             x, padding = padded(x, list(weight.shape[2:]), stride, conv["padding"], dilation)
             pairs = ([values[0], values[-1]] for values in (stride, padding, dilation))
             settings = *pairs, conv["groups"], eps, residual, activation
-            return cast(Tensor, torch.ops.tch_ops._conv_batch_norm_eval(x, *rest, *settings))
+            return (torch.ops.tch_ops._conv_batch_norm_eval(x, *rest, *settings),)
         scale = (running_var.to(torch.promote_types(running_var.dtype, torch.float32)) + eps).rsqrt()
         scale = scale if norm["weight"] is None else scale * norm["weight"]
         offset = (-running_mean if bias is None else bias - running_mean) * scale
         offset = offset if norm["bias"] is None else offset + norm["bias"]
         folded = (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype)
-        return functional.conv(x, folded, offset.to(weight.dtype), **window, residual=residual, activation=activation)
+        offset = offset.to(weight.dtype)
+        return (functional.conv(x, folded, offset, **window, residual=residual, activation=activation),)
 
     ending: dict[str, Any] = {"eps": eps, "residual": residual, "activation": activation}
     if bias is None:
@@ -51,11 +57,11 @@ def _fused(
     else:
         y = functional.conv(x, weight, bias, **window)
         y, mean, var = functional.batch_norm_act(y, norm["weight"], norm["bias"], **ending)
-    if running_mean is not None:
-        count, momentum = y.numel() // y.size(1), norm["momentum"]
-        running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
-        running_var.copy_(running_var * (1 - momentum) + var * count / (count - 1) * momentum)
-    return y
+    if running_mean is None:
+        return (y,)
+    count, momentum = y.numel() // y.size(1), norm["momentum"]
+    statistics = (running_mean, mean), (running_var, var * count / (count - 1))
+    return y, *(running * (1 - momentum) + batch * momentum for running, batch in statistics)
 
 
 def _is_faster(chain: Chain, memory_format: torch.memory_format) -> bool:
@@ -89,7 +95,7 @@ def rewrite(module: GraphModule, everything: bool) -> None:
 
     A sum of two convolutions joins one chain, with the other as residual.
     """
-    graph = module.graph
+    graph, updates = module.graph, {}
     for conv in list(graph.nodes):
         if (chain := chain_from(conv)) is None:
             continue
@@ -101,9 +107,14 @@ def rewrite(module: GraphModule, everything: bool) -> None:
         norm = chain.norm and {name: value for name, value in chain.norm.items() if name != "input"}
         with graph.inserting_before(last):
             fused = graph.call_function(_fused, (chain.conv, norm, chain.residual, chain.activation, memory_format))
-        last.replace_all_uses_with(fused, propagate_meta=True)
+            result = graph.call_function(operator.getitem, (fused, 0))
+        last.replace_all_uses_with(result, propagate_meta=True)
+        fused.meta["example_value"] = (example(last),)
+        if norm and norm["training"] and norm["running_mean"] is not None:
+            updates[fused] = [norm["running_mean"], norm["running_var"]]
         for node in reversed(chain.nodes):
             graph.erase_node(node)
+    write_buffers(graph, updates)
     module.recompile()
 
 

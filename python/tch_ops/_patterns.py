@@ -89,18 +89,18 @@ def _activation(node: Node) -> str | None:
     return next((name for name, targets in ACTIVATIONS.items() if node.target in targets), None)
 
 
-def _storages(nodes: list[Node]) -> set[StorageWeakRef]:
+def storages(nodes: list[Node]) -> set[StorageWeakRef]:
     values = torch.utils._pytree.tree_leaves([example(node) for node in nodes])
     return {StorageWeakRef(value.untyped_storage()) for value in values if torch.is_tensor(value)}  # type: ignore[no-untyped-call]
 
 
 def _can_wait_for(chain: Chain, last: Node) -> bool:
     """Whether the chain gives the same when all of it runs at `last`: no mode changes and no input is written to."""
-    node, read = chain.nodes[-1].next, _storages(chain.inputs)
+    node, read = chain.nodes[-1].next, storages(chain.inputs)
     while node is not last:
         if node.op.startswith("call_"):
             may_write = node.target not in CONVOLUTIONS
-            if example(node) is None or (may_write and read & _storages(node.all_input_nodes)):
+            if example(node) is None or (may_write and read & storages(node.all_input_nodes)):
                 return False
         node = node.next
     return True

@@ -144,6 +144,28 @@ def test_only_what_keeps_its_meaning_is_rewritten(function, chains, device):
     assert sum(graphs, []) == chains
 
 
+def uses_the_norm_twice(layer, x, _):
+    return layer(layer(x))
+
+
+def reads_the_statistics(layer, x, _):
+    return layer(x) + layer[1].running_mean.sum() + layer[1].num_batches_tracked
+
+
+def reads_a_view_of_them(layer, x, view):
+    return layer(x) + view.sum()
+
+
+@pytest.mark.parametrize("function", [uses_the_norm_twice, reads_the_statistics, reads_a_view_of_them])
+def test_running_statistics_move_before_they_are_read(function, device):
+    eager, x = with_norm(nn.Conv2d(4, 4, 1)).to(device, torch.double), torch.randn(2, 4, 5, 6, device=device).double()
+    (compiled, graphs), model = rewritten(function, fullgraph=True), copy.deepcopy(eager)
+    got, expected = compiled(model, x, model[1].running_var[1:]), function(eager, x, eager[1].running_var[1:])
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    assert (True, False, "relu") in graphs[0]
+
+
 def with_norm(conv):
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())
 
