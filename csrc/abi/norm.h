@@ -9,6 +9,7 @@
 namespace tch_ops::norm {
 
 constexpr int kNchwThreads = 512, kColumnThreads = 256, kResidentThreads = 256;
+constexpr int kMaxNormCluster = 8;
 
 enum class Schedule : int32_t {
   // A block has one split of one channel.
@@ -19,14 +20,14 @@ enum class Schedule : int32_t {
   Columns,
   // The same in one cooperative launch.
   CooperativeColumns,
-  // A block has all rows of a few channels, each one column, and so waits for no other.
+  // A block, or the splits as a cluster, has all rows of a few channels, each one column.
   WholeColumns,
 };
 
 struct Tiling {
   int64_t outer, channels, inner;
   // Pairs of f64 as [split][channel or column]. If resident they are [channel][split], and start as zeros.
-  // Null if one block has a whole channel, or nothing is summed.
+  // Null if one block or cluster has a whole channel, or nothing is summed.
   void* partials;
   double inverse_count;
   Schedule schedule;
@@ -65,6 +66,9 @@ struct ForwardParams {
   // then takes none of its own.
   const void* given_sums;
   int32_t given_splits, given_sharers;
+  // Whether the map starts beside the launch that adds those. It then has only as much L1 as the convolution
+  // left, which slows a long one.
+  int32_t starts_early;
   int32_t training;  // it writes the mean and the variance
 };
 TCH_OPS_LAUNCHER(batch_norm_forward, ForwardParams);

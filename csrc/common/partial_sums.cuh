@@ -32,30 +32,34 @@ __device__ __forceinline__ void sum_over_sharers(Vector<A, N>& total, unsigned s
   }
 }
 
+// Which of its neighbours the kernel runs beside. The previous one must then touch neither the sums nor their
+// results. The next gains if it has much to set up.
+enum class Beside { Neither, Previous, Next };
+
 // A `Result` is made from the `Params` and an index. It has the `count` of its partial sums, which is 0 if it
 // does not exist; `load(i)`, which gives one as a Vector; and `store(total)`.
 template <class Result>
 __global__ __launch_bounds__(kPartialSumThreads) void partial_sums_kernel(const __grid_constant__
                                                                           typename Result::Params p,
-                                                                          bool waits_last) {
+                                                                          Beside beside) {
   const Result result(p, int64_t(blockIdx.x) * blockDim.x + threadIdx.x);
   decltype(result.load(0)) total = {};
-  if (!waits_last) await_previous_kernel();
+  if (beside != Beside::Previous) await_previous_kernel();
+  if (beside == Beside::Next) let_next_kernel_start();
 #pragma unroll 4
   for (int i = threadIdx.y; i < result.count; i += blockDim.y) add_to(total, result.load(i));
   sum_over_sharers(total, threadIdx.y, blockDim.y, blockDim.x);
   if (threadIdx.y == 0 && result.count > 0) result.store(total);
-  if (waits_last) await_previous_kernel();
+  if (beside == Beside::Previous) await_previous_kernel();
 }
 
-// `sharers` is a power of two, up to all threads of a block. With `waits_last` it runs beside the previous
-// kernel, which must then touch neither the sums nor their results.
+// `sharers` is a power of two, up to all threads of a block.
 template <class Result>
 Error launch_partial_sums(const typename Result::Params& p, int64_t results, int sharers,
-                          const Target& target, bool waits_last = false) {
+                          const Target& target, Beside beside = Beside::Neither) {
   const int width = kPartialSumThreads / sharers;
   return launch<partial_sums_kernel<Result>>(target, ceil_div(results, width), dim3(width, sharers), 0, p,
-                                             waits_last);
+                                             beside);
 }
 
 }  // namespace tch_ops

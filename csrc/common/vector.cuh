@@ -59,14 +59,14 @@ __device__ void store_streaming(T* target, const Vector<T, N>& vector) {
 template <int N, class T>
 __device__ Vector<Acc<T>, N> widen(const Vector<T, N>& vector) {
   Vector<Acc<T>, N> wide;
-  if constexpr (std::is_same_v<T, __nv_bfloat16> && N % 2 == 0) {
-    // One instruction per element; the plain conversion takes two for the upper half of a word.
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    // By words, for one instruction per element. Otherwise nvcc keeps each half in a register of its own.
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       uint32_t word;
       memcpy(&word, &vector[i], 4);
-      wide[i] = __uint_as_float(word << 16);
-      wide[i + 1] = __uint_as_float(word & 0xffff0000u);
+      const float2 pair = widen_pair<T>(word);
+      wide[i] = pair.x, wide[i + 1] = pair.y;
     }
   } else {
 #pragma unroll

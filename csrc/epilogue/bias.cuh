@@ -60,6 +60,19 @@ __device__ __forceinline__ void add_bias(const Epilogue& epilogue, float* values
                      [&](int i, float term) { values[i] += term; });
 }
 
+// What `add_bias` would add.
+template <class T, int N>
+__device__ __forceinline__ Vector<float, N> bias_terms(const Epilogue& epilogue, int row, int column,
+                                                       int rows, int columns) {
+  const WarpChannels channels(epilogue, row, column, rows, columns);
+  auto own = [&](int i) {
+    return widen(load_if<1>(!!epilogue.bias, static_cast<const T*>(epilogue.bias) + channels.own[i])[0]);
+  };
+  Vector<float, N> terms;
+  channels.spread<N>({own(0), own(1)}, [&](int i, float term) { terms[i] = term; });
+  return terms;
+}
+
 template <class T, int N>
 __device__ __forceinline__ void apply_norm(const Epilogue& epilogue, float* values, int row, int column,
                                            int rows, int columns) {

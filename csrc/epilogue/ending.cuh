@@ -15,7 +15,7 @@ __device__ T* bytes_after(T* place, int64_t bytes) {
 
 // Turns biased accumulators into results. The kernel moves the data: `residual()` gives as many values, and
 // `keep(slopes)` stores them.
-template <class A, int N, class Residual, class Keep>
+template <class T, class A, int N, class Residual, class Keep>
 __device__ __forceinline__ void apply_ending(const Ending& ending, Vector<A, N>& values, Residual&& residual,
                                              Keep&& keep) {
   if (ending.residual) {
@@ -23,13 +23,14 @@ __device__ __forceinline__ void apply_ending(const Ending& ending, Vector<A, N>&
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] += terms[i];
   }
-  ending.slope ? keep(activate_with_slopes(ending.activation, values)) : activate(ending.activation, values);
+  ending.slope ? keep(activate_with_slopes<T>(ending.activation, values))
+               : activate<T>(ending.activation, values);
 }
 
 // For N neighbours in memory.
 template <class T, int N>
 __device__ __forceinline__ void store_ended(const Ending& ending, T* place, Vector<Acc<T>, N> values) {
-  apply_ending(
+  apply_ending<T>(
       ending, values, [&] { return widen(load<N>(bytes_after(place, ending.residual))); },
       [&](const auto& slopes) { store(bytes_after(place, ending.slope), narrow<T>(slopes)); });
   store(place, narrow<T>(values));

@@ -75,4 +75,9 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline void prefetch_if(uint32_t present, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(present));
+}
+
 }  // namespace tch_ops

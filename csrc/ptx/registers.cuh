@@ -35,9 +35,28 @@ __device__ inline uint32_t settled(uint32_t value) {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// max.NaN: keeps NaN, which fmaxf would drop.
+// The two halves of a word.
+template <class T>
+__device__ float2 widen_pair(uint32_t word) {
+  float2 pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(word));
+  } else {
+    pair = {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+  }
+  return pair;
+}
+
+// max.NaN and min.NaN: they keep NaN, which fmaxf and fminf would drop.
 __device__ inline float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 

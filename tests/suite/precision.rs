@@ -5,7 +5,7 @@ use rstest::rstest;
 
 use tch::{Device, Kind, Tensor};
 use tch_ops::cuda::Tf32;
-use tch_ops::{Activation, BatchNormActOptions};
+use tch_ops::{Activation, BatchNormActOptions, ConvOptions};
 
 use crate::cases::{self, Case};
 use crate::generic::{LAYOUTS, arranged};
@@ -128,4 +128,18 @@ fn gelu_and_its_slope_are_exact_to_f32(device: Device) {
         ((as_f64(got) - expected).abs() / (expected.abs() + 1)).max().double_value(&[])
     };
     assert!(worst(&got, &expected) < 4e-7 && worst(&ours.grad(), &exact.grad()) < 4e-7);
+}
+
+/// Halves get a shorter polynomial. Rounding alone gives up to 4.9e-4.
+#[expand(on_each_device)]
+#[rstest]
+fn gelu_of_every_f16_is_within_five_eighths_of_a_unit(device: Device) {
+    let bits = Tensor::arange(1 << 16, (Kind::Int, Device::Cpu)).to_kind(Kind::Int16);
+    let x = bits.view_dtype(Kind::Half).nan_to_num(0.0, 0.0, 0.0).view([1, 64, 32, 32]);
+    let identity = Tensor::eye(64, (Kind::Half, device)).view([64, 64, 1, 1]);
+    let options = ConvOptions::default().activation(Activation::Gelu);
+    let got = tch_ops::conv(&x.to(device), &identity, None, None, &options);
+    let (expected, smallest_normal) = (as_f64(&x).gelu("none"), 2f64.powi(-14));
+    let errors = (as_f64(&got) - &expected).abs() / expected.abs().clamp_min(smallest_normal);
+    assert!(errors.max().double_value(&[]) < 0.625 / 1024.0, "{}", errors.max());
 }

@@ -64,7 +64,7 @@ struct HaloEpilogue {
 #pragma unroll
       for (int i = 0; i < TileN / 2; ++i)
         values[i] = affines[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2](values[i]);
-      apply_ending(
+      apply_ending<T>(
           p.epilogue.ending, values, [&] { return load_residual(at); },
           [&](const Values& slopes) { put(slopes, maps.slope, at); });
     }

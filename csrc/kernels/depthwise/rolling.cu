@@ -152,7 +152,7 @@ struct Roller {
     };
     // Seven rows of taps leave no registers for an ending.
     if (J == Job::Convolve && K < 7 && !p.ending.is_empty())
-      apply_ending(p.ending, row, residual, [&](const Row& slopes) { put(slopes, p.ending.slope); });
+      apply_ending<T>(p.ending, row, residual, [&](const Row& slopes) { put(slopes, p.ending.slope); });
     put(row, 0);
     if constexpr (J == Job::Measure) measure(results.columns, row);
   }

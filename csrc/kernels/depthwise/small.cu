@@ -124,7 +124,7 @@ Error launch_small(const SmallParams& p, const Target& target) {
     return no_instantiation();
   } else {
     if (p.conv.pass == Pass::Wgrad)
-      return launch_grid<partial_sums_kernel<TapOverPixels<T>>>(target, p.grid, p, false);
+      return launch_grid<partial_sums_kernel<TapOverPixels<T>>>(target, p.grid, p, Beside::Neither);
     return p.tiling.is_one_row ? launch_grid<small_kernel<T, 1, 8>>(target, p.grid, p.conv, p.tiling)
                                : launch_grid<small_kernel<T, 3, 3>>(target, p.grid, p.conv, p.tiling);
   }

@@ -201,7 +201,7 @@ __global__ __launch_bounds__(kThreads,
           p.norm, [&](int k) -> float& { return accumulators[k]; }, [&](int i) { return channel + i; });
       // An activation alone takes the whole tile at once, which hides its latency.
       Ending rest = p.ending;
-      if (!kHasChunks && !(rest.residual | rest.slope)) activate(rest.activation, accumulators), rest = {};
+      if (!kHasChunks && !(rest.residual | rest.slope)) activate<T>(rest.activation, accumulators), rest = {};
       with_ending<T>(rest, [&](auto put) { write(tile.results(), put); });
     } else {
       const Patch<T, N> results = tile.results();

@@ -66,7 +66,7 @@ struct WarpEpilogue {
         memcpy(&values, accumulators[box] + column / 2, sizeof(values));
         if constexpr (form == kBiased) {
           add_bias<T, kLine<Out> / 2>(p.epilogue, values.values, row, n, p.a.rows, p.b.rows);
-          if (p.epilogue.ending.activation == Activation::Relu) activate(Activation::Relu, values);
+          if (p.epilogue.ending.activation == Activation::Relu) activate<T>(Activation::Relu, values);
         }
         if (const int slot = box * kAcross + column / kUnit - 2;
             form == kBare && sizeof(Out) == 2 && slot >= 0) {
@@ -126,17 +126,19 @@ struct WarpEpilogue {
     for (int unit = 0; unit < kBoxes * kAcross; ++unit) {
       const int row = row_of(tile, unit / kAcross), column = tile.n + unit % kAcross * kUnit;
       if (row >= p.a.rows || column >= p.b.rows) continue;
-      Values values;
+      // They start as the bias, so that adding the accumulators also picks them.
+      Values values = bias_terms<T, kUnit / 2>(p.epilogue, row, column, p.a.rows, p.b.rows);
 #pragma unroll
       for (int own = 0; own < kBoxes * kAcross; ++own) {
         if (own != unit) continue;
-        memcpy(&values, accumulators[own / kAcross] + own % kAcross * kUnit / 2, sizeof(values));
+#pragma unroll
+        for (int i = 0; i < kUnit / 2; ++i)
+          values[i] += accumulators[own / kAcross][own % kAcross * kUnit / 2 + i];
         // Or nvcc would index the accumulators, in local memory.
         pin(values.values);
       }
-      add_bias<T, kUnit / 2>(p.epilogue, values.values, row, column, p.a.rows, p.b.rows);
       apply_norm<T, kUnit / 2>(p.epilogue, values.values, row, column, p.a.rows, p.b.rows);
-      apply_ending(
+      apply_ending<T>(
           ending, values, [&] { return load_residual(tile, row, column); },
           [&](const Values& slopes) { store_unit(slopes, maps.slope, ending.slope, tile, row, column); });
       store_unit(values, maps.out, 0, tile, row, column);

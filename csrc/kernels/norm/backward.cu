@@ -21,6 +21,12 @@ struct Backward {
     walk.template keep<T>(1, p.grad);
   }
 
+  template <class Walk>
+  __device__ __forceinline__ void prefetch_start(const Walk& walk) const {
+    walk.template prefetch_start<T>(p.x);
+    walk.template prefetch_start<T>(p.grad);
+  }
+
   struct Given {
     Line<A> line;
     A inverse_deviation;
@@ -41,24 +47,29 @@ struct Backward {
   __device__ __forceinline__ void each(const Walk<N, schedule>& walk, const void* grad,
                                        const Channel* channels, Use&& use) const {
     constexpr bool Stored = mask == kStored;
-    const A ceiling = ceiling_of(p.norm.activation);
+    // No value reaches NaN, not even an infinity.
+    const A ceiling = p.norm.activation == Activation::Relu6 ? 6 : NAN;
     constexpr int kLanes = Walk<N, schedule>::kLanes;
     constexpr int kAhead = General && (N == 8 || schedule == Schedule::Resident) ? 2
                            : schedule != Schedule::Nchw || N * sizeof(T) < 16    ? 4
                                                                                  : 2;
     walk.template each<kAhead>(
         [&](int64_t place, int index) {
-          Vector<Vector<T, N>, 4> vectors{walk.template read<T>(1, grad, place, index),
-                                          walk.template read<T>(0, p.x, place, index)};
+          Vector<Vector<T, N>, 4> vectors{walk.template read<T, General>(1, grad, place, index),
+                                          walk.template read<T, General>(0, p.x, place, index)};
           if (Stored) vectors[2] = load<N>(static_cast<const T*>(p.output) + place);
-          if (mask == kSlope && p.residual) vectors[2] = load<N>(static_cast<const T*>(p.residual) + place);
+          if (mask == kSlope)
+            vectors[2] = load_if<N>(!!p.residual, static_cast<const T*>(p.residual) + place);
           return vectors;
         },
         [&](int64_t place, int index, const Vector<Vector<T, N>, 4>& vectors) {
           auto grads = widen(vectors[0]), x = widen(vectors[1]), third = widen(vectors[2]);
           if constexpr (mask == kSlope) {
-            backpropagate(p.norm.activation, grads,
-                          [&](int i) { return channels[i % kLanes].line(x[i]) + third[i]; });
+            Vector<A, N> inputs;
+#pragma unroll
+            for (int i = 0; i < N; ++i) inputs[i] = channels[i % kLanes].line(x[i]);
+            if (p.residual) add_to(inputs, third);
+            backpropagate<T>(p.norm.activation, grads, [&](int i) { return inputs[i]; });
           } else if (mask != kNone) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {

@@ -1,12 +1,13 @@
 // Both passes of batch norm take two sums over each channel, finish them, and then map each element. This
 // file has a kernel for each `Schedule` of abi/norm.h. forward.cu and backward.cu each give a `Pass` with the
 // formulas: what is `given` of a channel, its `sum`, how to `finish` that into the `Constants` of the `map`,
-// how to read those back once `finished`, and what a launch without sums does `after_map`.
+// how to read those back once `finished`, and what a launch without sums does `after_map`. It also names the
+// tensors to `keep` in shared memory, or to `prefetch_start` while it waits for a channel's numbers.
 //
 // Tile:   One split of one channel; or by columns, up to 32 vectors of every `splits`-th group of rows.
 // Loads:  Each thread its own vectors, four to eight ahead. A resident block copies its split by cp.async.
 // Math:   f32 within a thread, and f64 between threads.
-// Shared: A resident block's split, up to 98 KB. Otherwise only the threads' sums.
+// Shared: A resident block's split, up to 98 KB. Otherwise the threads' sums, and each column's numbers.
 // Bound:  Memory. A resident block reads its data once; the others read it twice, the second time partly from
 //         L2.
 #pragma once
@@ -16,6 +17,7 @@
 #include "common/partial_sums.cuh"
 #include "epilogue/activation.cuh"
 #include "kernels/norm/statistics.cuh"
+#include "ptx/cluster.cuh"
 
 namespace tch_ops::norm {
 
@@ -33,11 +35,6 @@ __device__ Line<Acc<T>> line_of(const Normalisation& norm, int64_t channel) {
 }
 
 __device__ inline double2* partials_of(const Tiling& s) { return static_cast<double2*>(s.partials); }
-
-// Where a ReLU levels off. If it never does, NaN, which no value reaches.
-__device__ inline float ceiling_of(Activation activation) {
-  return activation == Activation::Relu6 ? 6 : NAN;
-}
 
 // Every thread gets the block's sum. Calls that follow each other alternate `buffer`, and so need no second
 // barrier.
@@ -57,7 +54,7 @@ __global__ __launch_bounds__(kNchwThreads, 2) void nchw_kernel(const __grid_cons
                                                                bool maps) {
   await_previous_kernel();
   const Tiling& s = pass.p.tiling;
-  const Walk<N, Schedule::Nchw> walk(s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x}, !sums);
+  const Walk<N, Schedule::Nchw> walk(s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x});
   const int64_t channel = walk.first_column;
   typename Pass::Constants constants;
   if (sums) {
@@ -100,50 +97,88 @@ struct ChannelSums {
   }
 };
 
-// With both `sums` and `maps`, a channel is one column. Then a block finishes its own channels; or all blocks
-// run together, and between the two each whole warp finishes some channels. That spares the host two
-// launches. The map runs backwards, from the data that L2 still holds.
+// Adds the totals of a cluster's blocks, in the same order in each. A `cluster_sync` must follow before the
+// block ends.
+template <int N>
+__device__ double2 sum_over_cluster(double2 total, int blocks) {
+  __shared__ double2 totals[N][32];
+  double2* own = &totals[threadIdx.y % N][threadIdx.x];
+  if (threadIdx.y < N) *own = total;
+  cluster_sync();
+  total = {};
+#pragma unroll
+  for (int rank = 0; rank < kMaxNormCluster; ++rank) {
+    if (threadIdx.y < N && rank < blocks) total += *in_block(own, rank);
+  }
+  return total;
+}
+
+// All blocks run together, and each whole warp finishes some channels.
+template <class Pass>
+__device__ __forceinline__ void finish_across_grid(const Pass& pass) {
+  const Tiling& s = pass.p.tiling;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int warp = thread / 32, warps = blockDim.x * blockDim.y / 32;
+  cooperative_groups::this_grid().sync();
+  for (int channel = warp * gridDim.x + blockIdx.x; warp < warps && channel < s.channels;
+       channel += warps * gridDim.x) {
+    const auto given = pass.given(channel);
+    double2 sum{};
+#pragma unroll 4
+    for (int split = thread % 32; split < s.splits; split += 32)
+      sum += partials_of(s)[split * s.channels + channel];
+    pass.finish(channel, given, {warp_sum(sum.x), warp_sum(sum.y)}, thread % 32 == 0);
+  }
+  cooperative_groups::this_grid().sync();
+}
+
+// With both `sums` and `maps`, a channel is one column, and a block, a cluster or the grid finishes the sums
+// between the two. The map runs backwards, from the data that L2 still holds.
+//
+// Each of the block's columns has an *owner* in its first N rows, which reads and works out that column's
+// numbers for all. A thread that did so for its own N would wait for N times as many loads in turn.
 template <class Pass, int N>
 __global__ __launch_bounds__(kColumnThreads, 2) void columns_kernel(const __grid_constant__ Pass pass,
                                                                     bool sums, bool maps) {
-  await_previous_kernel();
+  __shared__ typename Pass::Given givens[N][32];
+  __shared__ typename Pass::Constants finished[N][32];
   const Tiling& s = pass.p.tiling;
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  Walk<N, Schedule::Columns> walk(s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x});
+  const int x = threadIdx.x, y = threadIdx.y;
+  const bool owns = y < N, is_present = walk.first_column < s.columns();
+  const bool is_clustered = s.schedule == Schedule::WholeColumns && s.splits > 1;
+  auto take = [&](auto& own, const auto& shared) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; ++i) own[i] = shared[i][x];
+  };
+  if (!sums) walk.reverse();
+  await_previous_kernel();
+  pass.prefetch_start(walk);
+
   if (sums) {
-    const Walk<N, Schedule::Columns> walk(s, {blockIdx.x}, false);
+    if (owns) givens[y][x] = pass.given(walk.channel(s, y));
     typename Pass::Given given[N];
-    double2 own[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) given[i] = pass.given(walk.channel(s, i));
+    take(given, givens);
+    double2 own[N], total;
     pass.sum(walk, given, own);
-    sum_over_rows<N>(own, [&](int i, double2 total) {
-      if (walk.first_column >= s.columns()) return;
-      const int64_t column = walk.first_column + i;
-      if (s.partials) partials_of(s)[walk.split * s.columns() + column] = total;
-      if (!s.partials) pass.finish(column, pass.given(column), total, true);
-    });
+    sum_over_rows<N>(own, [&](int, double2 sum) { total = sum; });
+    if (is_clustered) total = sum_over_cluster<N>(total, s.splits);
+    if (owns && s.partials && is_present)
+      partials_of(s)[walk.split * s.columns() + walk.first_column + y] = total;
+    if (owns && !s.partials)
+      finished[y][x] = pass.finish(walk.first_column + y, givens[y][x], total, is_present && walk.split == 0);
+    if (!maps) return;
+    if (s.partials) finish_across_grid(pass);
+    // Made anew, which frees its registers for the sums.
+    walk = {s, {settled(blockIdx.x)}};
+    walk.reverse();
   }
-  if (!maps) return;
-  if (sums && !s.partials) __syncthreads();
-  if (sums && s.partials) {
-    const int warp = thread / 32, warps = blockDim.x * blockDim.y / 32;
-    cooperative_groups::this_grid().sync();
-    for (int channel = warp * gridDim.x + blockIdx.x; warp < warps && channel < s.channels;
-         channel += warps * gridDim.x) {
-      const auto given = pass.given(channel);
-      double2 sum{};
-#pragma unroll 4
-      for (int split = thread % 32; split < s.splits; split += 32)
-        sum += partials_of(s)[split * s.channels + channel];
-      pass.finish(channel, given, {warp_sum(sum.x), warp_sum(sum.y)}, thread % 32 == 0);
-    }
-    cooperative_groups::this_grid().sync();
-  }
-  const Walk<N, Schedule::Columns> walk(s, {sums ? blockIdx.x : gridDim.x - 1 - blockIdx.x}, true);
+  if (owns && (!sums || s.partials)) finished[y][x] = pass.finished(walk.channel(s, y));
   typename Pass::Constants constants[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) constants[i] = pass.finished(walk.channel(s, i));
+  take(constants, finished);
   pass.map(walk, constants);
+  if (is_clustered) cluster_sync();
   if (!sums) pass.after_map();
 }
 
@@ -168,7 +203,7 @@ __global__ __launch_bounds__(kResidentThreads, 2) void resident_kernel(const __g
   await_previous_kernel();
   const Tiling& s = pass.p.tiling;
   for (uint32_t task = blockIdx.x; task < s.channels * s.splits; task += gridDim.x) {
-    const Walk<N, Schedule::Resident> walk(s, {task}, false);
+    const Walk<N, Schedule::Resident> walk(s, {task});
     const int64_t channel = walk.first_column;
     pass.keep(walk);
     cp_async_commit();
@@ -195,6 +230,10 @@ Error launch_schedule(const Pass& pass, bool sums, bool maps, const Target& targ
   const Tiling& s = pass.p.tiling;
   if (s.schedule == Schedule::CooperativeColumns)
     return launch_grid<columns_kernel<Pass, N>, Start::Cooperative>(target, s.grid, pass, true, true);
+  if (s.schedule == Schedule::WholeColumns) {
+    return launch_clusters<columns_kernel<Pass, N>>(
+        target, s.splits, s.grid.blocks, dim3(s.grid.threads[0], s.grid.threads[1]), 0, pass, true, true);
+  }
   if (s.schedule == Schedule::Resident) {
     if constexpr (N > 1) {
       constexpr auto kKernel = resident_kernel<Pass, N>;
@@ -212,7 +251,9 @@ Error launch_schedule(const Pass& pass, bool sums, bool maps, const Target& targ
   };
   if (!s.partials) return run(sums, maps);
   if (Error error = run(true, false)) return error;
-  if (Error error = launch_partial_sums<ChannelSums<Pass>>(pass, s.channels, s.sharers, target)) return error;
+  if (Error error = launch_partial_sums<ChannelSums<Pass>>(pass, s.channels, s.sharers, target,
+                                                           maps ? Beside::Next : Beside::Neither))
+    return error;
   return maps ? run(false, true) : nullptr;
 }
 

@@ -28,6 +28,11 @@ struct Forward {
     walk.template keep<T>(0, p.x);
   }
 
+  template <class Walk>
+  __device__ __forceinline__ void prefetch_start(const Walk& walk) const {
+    walk.template prefetch_start<T>(p.x);
+  }
+
   // The sums are of the distances from `origin`, the channel's first value, and of their squares.
   struct Given {
     A origin, weight, bias, running_mean, running_var;
@@ -62,29 +67,27 @@ struct Forward {
   __device__ __forceinline__ void map(const Walk<N, schedule>& walk, const Constants* lines) const {
     constexpr int kLanes = Walk<N, schedule>::kLanes,
                   kAhead = schedule == Schedule::Columns || N * sizeof(T) < 16 ? 8 : 4;
-    const A ceiling = ceiling_of(p.norm.activation);
+    const A ceiling = p.norm.activation == Activation::Relu6 ? 6 : INFINITY;
     auto run = [&](auto may_add) {
       const bool adds = may_add() && (!General || p.residual);
       walk.template each<(schedule == Schedule::Resident ? (General ? 2 : 4)
                           : may_add()                    ? kAhead / 2
                                                          : kAhead)>(
           [&](int64_t place, int index) {
-            Vector<Vector<T, N>, 2> vectors{walk.template read<T>(0, p.x, place, index)};
-            if (adds) vectors[1] = load<N>(static_cast<const T*>(p.residual) + place);
+            Vector<Vector<T, N>, 2> vectors{walk.template read<T, General>(0, p.x, place, index)};
+            if (may_add()) vectors[1] = load_if<N>(adds, static_cast<const T*>(p.residual) + place);
             return vectors;
           },
           [&](int64_t place, int, const Vector<Vector<T, N>, 2>& vectors) {
-            auto values = widen(vectors[0]), residual = widen(vectors[1]);
+            auto values = widen(vectors[0]);
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-              values[i] = lines[i % kLanes](values[i]);
-              if (adds) values[i] += residual[i];
-            }
+            for (int i = 0; i < N; ++i) values[i] = lines[i % kLanes](values[i]);
+            if (adds) add_to(values, widen(vectors[1]));
             if constexpr (General) {
-              activate(p.norm.activation, values);
+              activate<T>(p.norm.activation, values);
             } else if (p.norm.activation != Activation::None) {
 #pragma unroll
-              for (int i = 0; i < N; ++i) values[i] = values[i] > ceiling ? ceiling : relu(values[i]);
+              for (int i = 0; i < N; ++i) values[i] = clamped(values[i], ceiling);
             }
             store_global(static_cast<T*>(p.output) + place, narrow<T>(values));
           });
@@ -134,7 +137,8 @@ Error launch_forward(const ForwardParams& p, const Target& target) {
     if constexpr (is_double<T>) {
       return no_instantiation();
     } else if (Error error =
-                   launch_partial_sums<GivenSums<T>>({p}, p.tiling.channels, p.given_sharers, target)) {
+                   launch_partial_sums<GivenSums<T>>({p}, p.tiling.channels, p.given_sharers, target,
+                                                     p.starts_early ? Beside::Next : Beside::Neither)) {
       return error;
     }
   }

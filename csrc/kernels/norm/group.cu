@@ -115,7 +115,7 @@ struct GroupForward {
       auto values = widen(vector);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = lines[i % kLanes](values[i]);
-      activate(p.activation, values);
+      activate<T>(p.activation, values);
       store_global(static_cast<T*>(p.tensors.output) + place, narrow<T>(values));
     });
   }
@@ -148,7 +148,7 @@ struct GroupBackward {
     constexpr int kAhead = N == 8 && !Nhwc ? 2 : 4;
     share.walk.template each<kAhead>(read, [&](int64_t place, int, const Vector<Vector<T, N>, 2>& vectors) {
       auto grads = widen(vectors[0]), values = widen(vectors[1]);
-      backpropagate(p.activation, grads, [&](int i) { return lines[i % kLanes](values[i]); });
+      backpropagate<T>(p.activation, grads, [&](int i) { return lines[i % kLanes](values[i]); });
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] -= lines[i % kLanes].mean;
       use(place, grads, values, lines);
@@ -264,7 +264,8 @@ Error launch_stages(const Pass& pass, const Target& target) {
   const GroupParams& p = pass.p;
   Error error = launch_grid<group_sums_kernel<Pass, N, Nhwc>>(target, p.tiling.grid, pass);
   if (error || !p.tensors.output) return error;
-  error = launch_partial_sums<GroupSums<Pass>>(pass, p.tiling.outer * p.groups, p.group_sharers, target);
+  error = launch_partial_sums<GroupSums<Pass>>(pass, p.tiling.outer * p.groups, p.group_sharers, target,
+                                               Beside::Next);
   return error ? error : launch_grid<group_map_kernel<Pass, N, Nhwc>>(target, p.tiling.grid, pass);
 }
 
@@ -277,7 +278,9 @@ Error launch_group_norm(const GroupParams& p, const Target& target) {
                             : launch_stages<GroupForward<T>, N, is_nhwc()>({p}, target);
     });
   });
-  return error ? error : launch_parameter_sums<T, GroupPartials<T>>(p, target, p.tensors.output);
+  return error ? error
+               : launch_parameter_sums<T, GroupPartials<T>>(
+                     p, target, p.tensors.output ? Beside::Previous : Beside::Neither);
 }
 
 }  // namespace

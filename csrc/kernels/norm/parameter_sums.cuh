@@ -29,10 +29,10 @@ struct ParameterSums {
 
 template <class T, class Partials>
 Error launch_parameter_sums(const typename Partials::Params& p, const Target& target,
-                            bool waits_last = false) {
+                            Beside beside = Beside::Neither) {
   if (!p.tensors.weight_gradient.data && !p.tensors.bias_gradient.data) return nullptr;
   return launch_partial_sums<ParameterSums<T, Partials>>(p, p.tiling.channels, p.tiling.sharers, target,
-                                                         waits_last);
+                                                         beside);
 }
 
 }  // namespace tch_ops::norm

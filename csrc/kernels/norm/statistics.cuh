@@ -37,21 +37,25 @@ __device__ Sums sum_over_lanes(Sums sums, int lanes) {
 // barrier must come before the next call.
 template <int N, class Sums, class Use>
 __device__ __forceinline__ void sum_over_rows(const Sums* own, Use&& use) {
-  __shared__ Sums all[N][kColumnThreads];
+  // A narrow block's warp reads several of the N at once, which the padding puts in different banks.
+  __shared__ Sums all[N * (kColumnThreads + 16)];
+  auto at = [&](int i, int row) -> Sums& {
+    return all[i * (kColumnThreads + blockDim.x % 16) + row * blockDim.x + threadIdx.x];
+  };
 #pragma unroll
-  for (int i = 0; i < N; ++i) all[i][threadIdx.y * blockDim.x + threadIdx.x] = own[i];
+  for (int i = 0; i < N; ++i) at(i, threadIdx.y) = own[i];
   __syncthreads();
   // In two steps, since a narrow block has up to 256 rows: first each run of rows, into its first one.
   constexpr int kRun = 16;
   auto add_rows = [&](int i, int first, int end, int step) {
     Sums total{};
 #pragma unroll 4
-    for (int row = first; row < end; row += step) total += all[i][row * blockDim.x + threadIdx.x];
+    for (int row = first; row < end; row += step) total += at(i, row);
     return total;
   };
   for (int task = threadIdx.y; task / N * kRun < blockDim.y; task += blockDim.y) {
     const int i = task % N, first = task / N * kRun;
-    all[i][first * blockDim.x + threadIdx.x] = add_rows(i, first, min(first + kRun, blockDim.y), 1);
+    at(i, first) = add_rows(i, first, min(first + kRun, blockDim.y), 1);
   }
   __syncthreads();
   for (int i = threadIdx.y; i < N; i += blockDim.y) use(i, add_rows(i, 0, blockDim.y, kRun));

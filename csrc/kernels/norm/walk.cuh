@@ -20,15 +20,17 @@ struct Walk {
       : place(place), step(step), jump(0), count(count), to_row_end(1), row_step(0), row_size(1) {}
 
   // Batch norm's.
-  __device__ Walk(const Tiling& s, Digits block, bool backwards) {
+  __device__ Walk(const Tiling& s, Digits block) {
     if constexpr (Columns) {
-      first_column = (int64_t(block.next(gridDim.x / s.splits)) * blockDim.x + threadIdx.x) * N;
-      split = block.rest;
+      // A cluster's blocks are neighbours. Otherwise those of one row are.
+      const bool is_whole = s.schedule == Schedule::WholeColumns;
+      const uint32_t minor = block.next(is_whole ? s.splits : gridDim.x / s.splits);
+      first_column = (int64_t(is_whole ? block.rest : minor) * blockDim.x + threadIdx.x) * N;
+      split = is_whole ? minor : block.rest;
       const int64_t row = int64_t(split) * blockDim.y + threadIdx.y, rows = int64_t(s.splits) * blockDim.y;
       count = first_column < s.columns() ? (s.outer - row + rows - 1) / rows : 0;
       place = row * s.columns() + first_column, step = rows * s.columns();
       lead = s.lead;
-      if (backwards) reverse();
     } else {
       split = block.next(s.splits), first_column = block.rest;
       const int64_t row_vectors = s.inner / N, vectors = s.outer * row_vectors, share = s.share(N);
@@ -58,12 +60,19 @@ struct Walk {
   }
 
   // This thread's vector number `index` of a tensor that a resident block keeps in `slot`.
-  template <class T>
+  template <class T, bool Prefetches = false>
   __device__ Vector<T, N> read(int slot, const void* tensor, int64_t place, int index) const {
-    if (Columns && lead > 0 && index + lead < count)
-      prefetch(static_cast<const T*>(tensor) + place + lead * step);
+    if (Columns && Prefetches)
+      prefetch_if(index < (lead > 0 ? count - lead : 0), static_cast<const T*>(tensor) + lead * step + place);
     return load<N>(schedule == Schedule::Resident ? kept<T>(slot, index)
                                                   : static_cast<const T*>(tensor) + place);
+  }
+
+  // Calls the first vectors into L2.
+  template <class T>
+  __device__ __forceinline__ void prefetch_start(const void* tensor) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) prefetch_if(i < count, static_cast<const T*>(tensor) + place + i * step);
   }
 
   template <class T>

@@ -8,7 +8,9 @@ use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::{
     Alignment, LONGEST_THREAD_SUM, TUNED_SMS, bytes_of, ceil_div, partial_sum_sharers, round_up, type_name,
 };
-use crate::sys::abi::norm::{COLUMN_THREADS, Card, Grid, NCHW_THREADS, RESIDENT_THREADS, Schedule, Tiling};
+use crate::sys::abi::norm::{
+    COLUMN_THREADS, Card, Grid, MAX_NORM_CLUSTER, NCHW_THREADS, RESIDENT_THREADS, Schedule, Tiling,
+};
 use crate::tensor::activation::Activation;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,7 +60,8 @@ impl fmt::Display for NormConfig {
         let name = ["nchw", "resident", "columns", "cooperative-columns", "whole-columns"][schedule as usize];
         match schedule {
             Schedule::WholeColumns => {
-                write!(f, "batch-norm {name} vector={vector} width={}", grid.threads[0])
+                write!(f, "batch-norm {name} vector={vector} width={}", grid.threads[0])?;
+                if splits > 1 { write!(f, " cluster={splits}") } else { Ok(()) }
             }
             _ => write!(f, "batch-norm {name} vector={vector} splits={splits}"),
         }
@@ -71,6 +74,12 @@ impl Problem for NormProblem {
     fn configs(&self, list: &mut Configs<NormConfig>) {
         // The thresholds here come from timings of each config of 400 random layers on an H100.
         let ([outer, channels, inner], splits) = (self.sizes, self.channel_splits());
+        if (512..=6400).contains(&outer) {
+            list.offer(
+                self.clusters(),
+                "the rows are so few that a cluster's barrier can stand in for the grid's",
+            );
+        }
         let has_few_rows = outer <= 1600 && (outer >= 16 || channels > 2048);
         if has_few_rows {
             self.offer_whole_columns(list, "the rows are few, so no block need wait for another");
@@ -112,12 +121,12 @@ impl NormProblem {
         let per_channel = match schedule {
             _ if !self.sums => 0,
             Schedule::Columns | Schedule::CooperativeColumns => splits * inner,
-            _ if splits == 1 => 0,
+            _ if splits == 1 || schedule == Schedule::WholeColumns => 0,
             _ => splits,
         };
         // Such an activation leaves the threads too few loads under way. Without one, prefetches only crowd L2.
         let is_slow = matches!(self.activation, Activation::Silu | Activation::Gelu);
-        let lead = if is_slow && outer * channels * inner > 1 << 24 { 4 } else { 0 };
+        let lead = if is_slow && outer * channels * inner > 1 << 23 { 4 } else { 0 };
         let tiling = Tiling {
             outer,
             channels,
@@ -149,11 +158,26 @@ impl NormProblem {
         list.offer(self.column_vectors().into_iter().map(config), reason);
     }
 
+    /// A cluster has 64 bytes of each row, or 32 where that would leave most SMs idle. All clusters run at once.
+    fn clusters(&self) -> Option<NormConfig> {
+        let [outer, channels, inner] = self.sizes;
+        let vector = self.alignment.vectors(self.kind, channels).next()?;
+        let (row_bytes, splits) =
+            (channels * bytes_of(self.kind), if outer < 1024 { 4 } else { MAX_NORM_CLUSTER });
+        let width =
+            if row_bytes / 64 * splits < TUNED_SMS / 2 { 32 } else { 64 } / (vector * bytes_of(self.kind));
+        let grid = Grid::new(ceil_div(channels / vector, width) * splits, [width, COLUMN_THREADS / width], 0);
+        let has_clusters = self.card.has_wgmma != 0 && i64::from(self.card.sms) >= MAX_NORM_CLUSTER;
+        let is_one_wave = grid.blocks <= 2 * TUNED_SMS - MAX_NORM_CLUSTER;
+        (has_clusters && is_one_wave && inner == 1 && self.sums && self.maps)
+            .then(|| self.config(Schedule::WholeColumns, vector, splits, grid))
+    }
+
     /// Best first. What a thread does once for each of its columns outweighs the wider loads, unless the data is large.
     fn column_vectors(&self) -> Vec<i64> {
         let [outer, channels, inner] = self.sizes;
         let mut vectors: Vec<_> = self.alignment.vectors(self.kind, channels * inner).collect();
-        if vectors[0] == 8 && self.sums && outer * channels * inner <= 6 << 20 {
+        if vectors[0] == 8 && self.sums && outer * channels * inner <= 1 << 22 {
             vectors.swap(0, 1);
         }
         vectors
@@ -167,7 +191,8 @@ impl NormProblem {
             // Two blocks fit an SM. A thread's f32 sums stay short, and the partial sums smaller than the input.
             let rows_at_once = COLUMN_THREADS / vectors.min(32);
             let splits = (2 * TUNED_SMS / across).max(outer / (rows_at_once * LONGEST_THREAD_SUM));
-            let splits = splits.clamp(1, ceil_div(outer, 8 * rows_at_once).min(outer / 16));
+            let splits = splits
+                .clamp(1, ceil_div(outer, if self.sums { 8 } else { 4 } * rows_at_once).min(outer / 16));
             let grid = Grid::new(across * splits, [width, COLUMN_THREADS / width], 0);
             if self.sums && self.maps && inner == 1 && grid.blocks <= 2 * i64::from(self.card.sms) {
                 let config = self.config(Schedule::CooperativeColumns, vector, splits, grid);

@@ -167,6 +167,7 @@ pub fn forward(settings: &Settings, pass: &Forward) -> Result<()> {
             given_sums: address(pass.sums),
             given_splits: given_splits as i32,
             given_sharers: partial_sum_sharers(settings.sizes[1], given_splits),
+            starts_early: (x.numel() <= 1 << 22).into(),
             training: pass.training.into(),
         }
         .launch(&target)

@@ -81,10 +81,10 @@ impl LayerProblem {
     fn columns(&self, vector: i64) -> LayerConfig {
         let Data { kind, sizes: [outer, channels, inner], .. } = self.0;
         let vectors = outer * inner / vector;
-        // Narrower tiles fill the card, down to one sector of memory. Lanes of different samples share none.
+        // Narrower tiles fill the card once, down to one sector of memory. Lanes of different samples share none.
         let narrowest = (32 / (vector * bytes_of(kind))).min(next_power_of_two(inner / vector));
         let mut width = if inner == 1 { narrowest } else { 32 };
-        while width > narrowest && ceil_div(vectors, width) < 2 * TUNED_SMS
+        while width > narrowest && ceil_div(vectors, width) <= TUNED_SMS
             || width > 1 && channels > LONGEST_THREAD_SUM * SAMPLE_THREADS / width
         {
             width /= 2;
