@@ -6,7 +6,7 @@
 
 namespace tch_ops::msd {
 
-// The widest halo that the tiled kernels hold.
+// The widest halo that dgrad stages, and for which a group's loads are unrolled.
 constexpr int kMaxHalo = 16;
 
 // An image is a volume of depth 1 with one tap along z. The tiled kernels index a slice with 32 bits.
@@ -101,8 +101,8 @@ struct SumParams {
 TCH_OPS_LAUNCHER(msd_sum, SumParams);
 
 constexpr int kGroupSlots = 5;
-// On tensor cores, a group's stages fit the shared memory of every card up to this halo.
-constexpr int kMaxMmaHalo = 15;
+// A group's stages fit the shared memory of every card up to these halos. The second is on tensor cores.
+constexpr int kMaxGroupHalo = 64, kMaxMmaHalo = 15;
 
 // Whether all rows can be accessed four elements at a time; for `Mma`, eight.
 enum class Loads : int32_t { Scalar, Vector, Mma };

@@ -56,6 +56,7 @@ impl Problem for IrnnProblem {
                 (self.kind != Kind::Double, "halves or f32"),
                 (is_aligned, "aligned samples of whole 16 bytes"),
                 (suits_rows, "rows of whole 16 bytes, or of 32 pixels or more"),
+                (self.sides[1] < 1 << 25, "rows of fewer than 2^25 pixels"),
             ],
         ) {
             list.offer([self.config(vector)], "a row lies alike in the vectors of all tensors");
@@ -90,14 +91,13 @@ impl IrnnProblem {
             BACKWARD_STAGES
         };
         let stages = tiles.min(most);
-        let [height, width] = self.sides.map(i64::from);
+        let width = i64::from(self.sides[1]);
         let is_skewed = width % vector != 0;
         // With more warps than this on an SM, their strips push each other out of L2. Found by a sweep on an H200.
         let resident_warps = match (self.is_backward, tiles <= 16) {
             _ if vector == 1 => 6,
-            _ if is_skewed && vector == 8 => 10,
-            _ if is_skewed && height * width < 1 << 15 => 8,
-            _ if is_skewed => 5,
+            // Short rows fill less of their tiles.
+            _ if is_skewed => 4 + i32::from(vector == 8) + i32::from(width < 100),
             (false, true) => 7,
             (false, false) => 6,
             (true, true) => 5,

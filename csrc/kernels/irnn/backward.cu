@@ -44,7 +44,9 @@ __device__ __forceinline__ void scan_strip(const BackwardParams& p, int64_t samp
   T* result = static_cast<T*>(p.x_gradient) + (sample * s.channels + channel) * s.plane_size();
   const Acc<T> weight = widen(static_cast<const T*>(p.weight)[int64_t(kDirection) * s.channels + channel]);
   auto tile_at = [&](int step) { return G(s, channel, Reverse, strip, step); };
-  auto stage_at = [&](unsigned step) { return tiles + step % kStages<T> * kTiles * size; };
+  auto staged = [&](unsigned step, int tile) {
+    return staged_tile(tiles, (step % kStages<T> * kTiles + tile) * size);
+  };
 
   // The gradient at the pixel that the forward scan visited next.
   Acc<T> later[G::kChains] = {};
@@ -52,28 +54,21 @@ __device__ __forceinline__ void scan_strip(const BackwardParams& p, int64_t samp
   for (int step = -kAhead; step < steps; ++step) {
     if (step + kAhead < steps) {
       const auto ahead = tile_at(step + kAhead);
-      ahead.template fetch<Reuse::Never>(stage_at(step + kAhead), grad);
-      ahead.template fetch<Reuse::Never>(stage_at(step + kAhead) + size, output);
-      if (kAdds && p.x_gradient) ahead.fetch(stage_at(step + kAhead) + 2 * size, result);
+      ahead.template fetch<Reuse::Never>(staged(step + kAhead, 0), grad);
+      ahead.template fetch<Reuse::Never>(staged(step + kAhead, 1), output);
+      if (kAdds && p.x_gradient) ahead.fetch(staged(step + kAhead, 2), result);
     }
     cp_async_commit();
     if (step < 0) continue;
     const auto tile = tile_at(step);
     cp_async_wait<kAhead>();
     __syncwarp();
-    T* stage = stage_at(step);
+    T *grads = staged(step, 0), *outputs = staged(step, 1), *so_far = staged(step, 2),
+      *corner = tile.corner(result);
     Acc<T> weight_sum = 0, bias_sum = 0;
-    auto total_of = [](auto values, const auto& other) {
-      const auto terms = widen(other);
-#pragma unroll
-      for (int i = 0; i < int(sizeof(other) / sizeof(T)); ++i) values[i] += terms[i];
-      return narrow<T>(values);
-    };
-    // A skewed vertical tile's vectors reach into other strips, so its pixels leave one by one.
-    constexpr bool kStoresInScan = Skewed && Vertical;
-    tile.template scan<Reverse>([&](int row, int column, uint32_t present) {
-      auto values = widen(tile.read(stage, row, column));
-      const auto states = widen(tile.read(stage + size, row, column));
+    tile.template scan<Reverse>([&](int row, int column, uint32_t present, bool is_ragged) {
+      auto values = widen(tile.read(grads, row, column));
+      const auto states = widen(tile.read(outputs, row, column));
 #pragma unroll
       for (int k = 0; k < G::kEach; ++k) {
         const int i = Reverse ? G::kEach - 1 - k : k;
@@ -84,21 +79,25 @@ __device__ __forceinline__ void scan_strip(const BackwardParams& p, int64_t samp
         bias_sum += next;
         next = values[i] = states[i] <= 0 ? 0 : values[i];
       }
-      if constexpr (kStoresInScan) {
-        G::template store_present<G::kSpacing>(result + tile.start + column + int64_t(row) * s.width,
-                                               total_of(values, tile.read(stage + 2 * size, row, column)),
-                                               p.x_gradient ? present : 0);
+      // The rest of its vector belongs to another strip or row.
+      if (is_ragged) {
+        if (kAdds) add_to(values, widen(tile.read(so_far, row, column)));
+        G::store_present(corner + tile.offset(row, column), narrow<T>(values), p.x_gradient ? present : 0);
       } else {
-        store(stage + row * G::kPitch + column, narrow<T>(values));
+        store(grads + row * G::kPitch + column, narrow<T>(values));
       }
     });
     sums[0] += weight_sum, sums[1] += bias_sum;
     __syncwarp();
-    if (kStoresInScan || !p.x_gradient) continue;
-    tile.for_vectors([&](int, int inside, int64_t place, int column) {
-      auto values = load<N>(stage + inside);
-      if constexpr (kAdds) values = total_of(widen(values), load<N>(stage + 2 * size + inside));
-      G::template store_present<1>(result + place, values, Skewed ? tile.present(column) : (1 << N) - 1);
+    if ((Skewed && Vertical) || !p.x_gradient) continue;
+    tile.template for_vectors<true>([&](int, int inside, auto at) {
+      auto values = load<N>(grads + inside);
+      if constexpr (kAdds) {
+        auto total = widen(values);
+        add_to(total, widen(load<N>(so_far + inside)));
+        values = narrow<T>(total);
+      }
+      store_global(corner + at, values);
     });
   }
 }

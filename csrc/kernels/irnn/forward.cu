@@ -19,13 +19,12 @@ __device__ __forceinline__ void scan_strip(const Shape& s, int channel, int stri
                                            Acc<T> weight, Acc<T> bias, T* tiles) {
   using G = Tile<T, N, Skewed, Vertical>;
   // Unaligned rows share their sectors with other tiles, so they must wait in L2 for the rest.
-  auto store_result = [](T* place, const auto& values, uint32_t present) {
-    if (Skewed) return G::template store_present<G::kSpacing>(place, values, present);
-    N > 1 ? store_streaming(place, values) : store(place, values);
+  auto store_result = [](T* place, const auto& values) {
+    N > 1 && !Skewed ? store_streaming(place, values) : store_global(place, values);
   };
   const int steps = G::steps(s);
   auto tile_at = [&](int step) { return G(s, channel, Reverse, strip, step); };
-  auto stage_at = [&](unsigned step) { return tiles + step % kStages * G::tile_size(s); };
+  auto stage_at = [&](unsigned step) { return staged_tile(tiles, step % kStages * G::tile_size(s)); };
 
   Acc<T> carried[G::kChains] = {};
 #pragma unroll 1
@@ -36,8 +35,8 @@ __device__ __forceinline__ void scan_strip(const Shape& s, int channel, int stri
     cp_async_wait<kStages - 1>();
     __syncwarp();
     const auto tile = tile_at(step);
-    T* stage = stage_at(step);
-    tile.template scan<Reverse>([&](int row, int column, uint32_t present) {
+    T *stage = stage_at(step), *corner = tile.corner(output);
+    tile.template scan<Reverse>([&](int row, int column, uint32_t present, bool is_ragged) {
       auto values = widen(tile.read(stage, row, column));
 #pragma unroll
       for (int k = 0; k < G::kEach; ++k) {
@@ -45,17 +44,18 @@ __device__ __forceinline__ void scan_strip(const Shape& s, int channel, int stri
         values[i] = relu(carried[Vertical ? i : 0] + values[i]);
         if (Vertical || present >> i & 1) carried[Vertical ? i : 0] = weight * values[i] + bias;
       }
-      if constexpr (Vertical) {
-        store_result(output + tile.start + column + int64_t(row) * s.width, narrow<T>(values), present);
+      if (is_ragged) {
+        G::store_present(corner + tile.offset(row, column), narrow<T>(values), present);
+      } else if (Vertical) {
+        store_result(corner + tile.offset(row, column), narrow<T>(values));
       } else {
         store(stage + row * G::kPitch + column, narrow<T>(values));
       }
     });
     __syncwarp();
     if constexpr (!Vertical) {
-      tile.for_vectors([&](int, int inside, int64_t place, int column) {
-        store_result(output + place, load<N>(stage + inside), tile.present(column));
-      });
+      tile.template for_vectors<true>(
+          [&](int, int inside, auto at) { store_result(corner + at, load<N>(stage + inside)); });
     }
   }
 }

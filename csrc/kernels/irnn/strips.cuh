@@ -27,6 +27,12 @@ struct Tiling {
   __host__ __device__ static int tile_size(const Shape& s) { return std::min(s.height, +kTileRows) * kPitch; }
 };
 
+// One of a warp's tiles. Left to itself, nvcc works out the whole address again for each access.
+template <class T>
+__device__ T* staged_tile(T* tiles, int offset) {
+  return static_cast<T*>(__cvta_shared_to_generic(settled(shared_address(tiles + offset))));
+}
+
 // `Skewed` is for rows that start anywhere in a vector, and do so alike in all tensors. A tile's row then
 // holds the aligned vectors over its pixels, whose first it has at its *skew*. In a horizontal strip those
 // vectors follow each other from tile to tile. In a vertical one a row takes a ninth, in its padding.
@@ -37,6 +43,9 @@ struct Tile : Tiling<T, N> {
   static constexpr int kEach = Vertical ? G::kChains : N, kSpacing = Vertical && Skewed ? 32 : 1;
   static constexpr uint32_t kAll = (1 << kEach) - 1;
   using Values = Vector<T, kEach>;
+
+  // From the tile's first pixel. The rows that take vectors are short enough for 32 bits.
+  using Offset = std::conditional_t<N == 1, int64_t, int>;
 
   int64_t start;
   int rows, width, first_skew;
@@ -50,7 +59,8 @@ struct Tile : Tiling<T, N> {
   __device__ Tile(const Shape& s, int channel, bool reverse, int strip, int step) : width(s.width) {
     if (reverse) step = steps(s) - 1 - step;
     const int top = (Vertical ? step : strip) * kTileRows, left = (Vertical ? strip : step) * G::kColumns;
-    start = int64_t(top) * s.width + left, first_skew = channel * s.plane_size() + start & N - 1;
+    // Tiles lie whole vectors apart, so all have the plane's skews.
+    start = int64_t(top) * s.width + left, first_skew = channel * s.plane_size() & N - 1;
     rows = min(kTileRows, s.height - top);
     first = Vertical ? 0 : -left,
     end = Skewed && !Vertical ? s.width - left : min(G::kColumns, s.width - left);
@@ -58,86 +68,91 @@ struct Tile : Tiling<T, N> {
 
   __device__ int skew(int row) const { return Skewed ? first_skew + uint32_t(row) * width & N - 1 : 0; }
 
-  // A bit for each pixel that exists in the vector from this column on.
-  __device__ uint32_t present(int column) const {
-    return ((1 << min(end - column, N)) - 1) & ~0u << max(first - column, 0);
+  template <class U>
+  __device__ U* corner(U* plane) const {
+    return settled(plane + start);
   }
 
-  // Calls `visit(pass, place in the tile, place in the plane, column)` for this lane's share of the vectors.
-  template <class Visit>
+  // Of what a scan visits.
+  __device__ Offset offset(int row, int column) const {
+    return Offset(row) * width + column - (Vertical ? 0 : skew(row));
+  }
+
+  // Calls `visit(pass, place in the tile, offset)` for this lane's share of the vectors. With `Whole`, it
+  // leaves out those that reach beyond a row.
+  template <bool Whole, class Visit>
   __device__ __forceinline__ void for_vectors(Visit&& visit) const {
     const int lane = threadIdx.x % 32, row = lane / G::kLanesPerRow, column = lane % G::kLanesPerRow * N;
-    if (Skewed && Vertical && lane < rows && G::kColumns - skew(lane) < end) {
-      const int last = G::kColumns - skew(lane);
-      visit(0, lane * G::kPitch + G::kColumns, start + int64_t(lane) * width + last, last);
-    }
+    if (Skewed && Vertical && lane < rows && G::kColumns - skew(lane) < end)
+      visit(0, lane * G::kPitch + G::kColumns, lane * width + G::kColumns - skew(lane));
     if (!Skewed && column >= end) return;
-    int64_t place = start + int64_t(row) * width + column;
+    const int inside = settled(row * G::kPitch + column);
+    Offset line = Offset(row) * width;
 #pragma unroll
-    for (int pass = 0; pass < G::kPasses; ++pass, place += int64_t(width) * G::kRowsPerPass) {
+    for (int pass = 0; pass < G::kPasses; ++pass, line += Offset(width) * G::kRowsPerPass) {
       if (N == 1 && pass % 4 == 0 && pass >= rows) break;
-      const int own = row + pass * G::kRowsPerPass;
-      if (own < rows && column - skew(own) < end)
-        visit(pass, own * G::kPitch + column, place - skew(own), column - skew(own));
+      // The skews repeat after N rows.
+      const int down = pass * G::kRowsPerPass, left = column - skew(row + down % N);
+      const bool exists = Skewed && Whole ? left >= first && left + N <= end : left < end;
+      const Offset at = N == 1 ? line + left : int(settled(line + left));
+      if (down < (exists ? rows - row : 0)) visit(pass, inside + down * G::kPitch, at);
     }
   }
 
   template <Reuse reuse = Reuse::Likely>
   __device__ __forceinline__ void fetch(T* tile, const T* plane) const {
+    const T* source = corner(plane);
     if constexpr (N * sizeof(T) >= 4) {
-      for_vectors(
-          [&](int, int inside, int64_t place, int) { cp_async<N, reuse>(tile + inside, plane + place); });
+      for_vectors<false>([&](int, int inside, Offset at) { cp_async<N, reuse>(tile + inside, source + at); });
     } else {
       // Too narrow for an asynchronous copy, so at least start all loads before the first store.
       T values[G::kPasses];
-      for_vectors([&](int pass, int, int64_t place, int) { values[pass] = plane[place]; });
-      for_vectors([&](int pass, int inside, int64_t, int) { tile[inside] = values[pass]; });
+      for_vectors<false>([&](int pass, int, Offset at) { values[pass] = source[at]; });
+      for_vectors<false>([&](int pass, int inside, Offset) { tile[inside] = values[pass]; });
     }
   }
 
   // What a scan visits in a staged tile.
   __device__ __forceinline__ Values read(const T* tile, int row, int column) const {
-    const T* place = tile + row * G::kPitch + column;
     if constexpr (kSpacing == 1) {
-      return load<kEach>(place);
+      return load<kEach>(tile + row * G::kPitch + column);
     } else {
+      const T* place = tile + settled(row * G::kPitch + column + skew(row));
       Values values;
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) values[i] = place[skew(row) + i * kSpacing];
+      for (int i = 0; i < kEach; ++i) values[i] = place[i * kSpacing];
       return values;
     }
   }
 
-  // Stores those of the values, `Spacing` apart, that have a bit in `present`.
-  template <int Spacing, int Count>
-  __device__ __forceinline__ static void store_present(T* place, const Vector<T, Count>& values,
-                                                       uint32_t present) {
-    if (Spacing == 1 && present == (1 << Count) - 1) return store_global(place, values);
+  // Stores those of a scan's values that have a bit in `present`, one by one.
+  __device__ __forceinline__ static void store_present(T* place, const Values& values, uint32_t present) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      if (present >> i & 1) place[i * Spacing] = values[i];
-    }
+    for (int i = 0; i < kEach; ++i) store_if<1>(present >> i & 1, place + i * kSpacing, {values[i]});
   }
 
-  // Calls `visit(row, column, present)` for each step of this lane's lines in turn.
+  // Calls `visit(row, column, present, is_ragged)` for each step of this lane's lines in turn. A ragged one
+  // is no whole vector of the plane.
   template <bool Reverse, class Visit>
   __device__ __forceinline__ void scan(Visit&& visit) const {
     constexpr int kStep = Vertical ? 1 : N;
     const int own = threadIdx.x % 32 * (Vertical && !Skewed ? G::kChains : 1);
     if (own >= (Vertical ? end : rows)) return;
-    const int length = Vertical ? rows
-                       : Skewed ? min(max(end + skew(own) + N - 1, 0) / N * N, G::kColumns)
-                                : end;
-#pragma unroll(kStep == 1 ? 8 : Skewed ? 2 : 4)
-    for (int t = Reverse ? length - kStep : 0; Reverse ? t >= 0 : t < length; t += Reverse ? -kStep : kStep) {
-      if constexpr (Vertical) {
-        visit(t, own, Skewed && own + kSpacing >= end ? 1 : kAll);
-      } else if (const int column = t - skew(own); Skewed && (column < first || column + N > end)) {
-        visit(own, t, present(column));
-      } else {
-        visit(own, t, kAll);
-      }
+    // A skewed row may have a part of a vector before its whole ones, and one after them.
+    constexpr bool kHasParts = Skewed && !Vertical;
+    const int reach = Vertical ? rows : Skewed ? min(max(end + skew(own), 0), G::kColumns) : end;
+    const int low = kHasParts && first == 0 && skew(own) > 0 ? N : 0, high = kHasParts ? reach & -N : reach;
+    auto visit_part = [&](bool is_last) {
+      if (is_last ? reach == high : low == 0) return;
+      visit(own, is_last ? high : 0, is_last ? (1u << reach - high) - 1 : kAll << skew(own), true);
+    };
+    if (kHasParts) visit_part(Reverse);
+#pragma unroll(kStep == 1 ? 8 : 4)
+    for (int t = Reverse ? high - kStep : low; Reverse ? t >= low : t < high; t += Reverse ? -kStep : kStep) {
+      Vertical ? visit(t, own, Skewed && own + kSpacing >= end ? 1 : kAll, Skewed)
+               : visit(own, t, kAll, false);
     }
+    if (kHasParts) visit_part(!Reverse);
   }
 };
 

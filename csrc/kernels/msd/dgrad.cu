@@ -164,7 +164,7 @@ __global__ __launch_bounds__(kThreads,
         return widen(plane[uint32_t(mirror(y + r + below, v.height) * v.pitch + column)]);
       };
       add_slot<true>(accumulators, distant, taps, x, y, d, v);
-    } else if (!Far && y >= d && y + kRows + d <= v.height) {
+    } else if (y >= d && y + kRows + d <= v.height) {
       add_slot<false>(accumulators, staged, taps, x, y, d, v);
     } else if (y < v.height) {
       add_slot<true>(accumulators, staged, taps, x, y, d, v);
@@ -242,14 +242,10 @@ Error launch_tiles(const DgradParams& p, const Target& target) {
                    ceil_div(p.channels, Channels);
   size_t shared = std::min(kStages, p.slots * v.z_taps) * stage_bytes<T>(std::min(p.max_dilation, kMaxHalo));
   if (p.max_dilation > kMaxHalo) {
-    if constexpr (Channels != 2) {
-      if (v.z_taps == 1) {
-        return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
-          return launch<dgrad_kernel<T, Channels, 1, aligned(), true>>(target, blocks, kThreads, shared, p);
-        });
-      }
-    }
-    return no_instantiation();
+    if (v.z_taps != 1) return no_instantiation();
+    return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
+      return launch<dgrad_kernel<T, Channels, 1, aligned(), true>>(target, blocks, kThreads, shared, p);
+    });
   }
   return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
     return v.z_taps == 1

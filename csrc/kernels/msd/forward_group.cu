@@ -22,7 +22,8 @@ struct Layout {
   int halo, stage, centre, above[kGroupSlots], below[kGroupSlots];
 };
 
-template <class T, bool Aligned>
+// `Far` also takes a halo beyond kMaxHalo, for whose rows no register is left.
+template <class T, bool Aligned, bool Far>
 __global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constant__ GroupParams p,
                                                             const __grid_constant__ Layout layout) {
   await_previous_kernel();
@@ -33,12 +34,12 @@ __global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constan
   const ChannelSplit split(p, block.next(ceil_div(p.channels, p.split_channels)));
   char* const own = dynamic_shared + threadIdx.x * 4 * sizeof(T);
 
+  auto source_of = [&](int pass) -> uint32_t {
+    return mirror(y - layout.halo + pass * kRowsPerPass, v.height) * v.pitch + (x < v.width ? x : 0);
+  };
   uint32_t sources[kPasses];
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    sources[pass] =
-        settled(mirror(y - layout.halo + pass * kRowsPerPass, v.height) * v.pitch + (x < v.width ? x : 0));
-  }
+  for (int pass = 0; pass < kPasses; ++pass) sources[pass] = settled(source_of(pass));
   // A slot's nine taps are copied by the first nine of twelve threads.
   const bool copies_weight = threadIdx.x < kGroupSlots * kWeightPitch && threadIdx.x % kWeightPitch < 9;
   const float* weight =
@@ -48,13 +49,21 @@ __global__ __launch_bounds__(kThreads, 3) void group_kernel(const __grid_constan
     if (channel < split.count) {
       const int stage = unsigned(channel) % kStages * layout.stage;
       const T* plane = settled(p.input.at<T>(block.rest, split.first + channel));
+      auto has_row = [&](int pass) {
+        return pass < 2 || row < kTile + 2 * layout.halo - pass * kRowsPerPass;
+      };
+      auto copy = [&](int pass, uint32_t source) {
+        cp_async_some<4, Aligned>(
+            reinterpret_cast<T*>(own + stage + kWeightBytes) + pass * kRowsPerPass * kTile, plane + source,
+            Aligned ? 4 : v.width - x);
+      };
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (pass < 2 || row < kTile + 2 * layout.halo - pass * kRowsPerPass) {
-          cp_async_some<4, Aligned>(
-              reinterpret_cast<T*>(own + stage + kWeightBytes) + pass * kRowsPerPass * kTile,
-              plane + sources[pass], Aligned ? 4 : v.width - x);
-        }
+        if (has_row(pass)) copy(pass, sources[pass]);
+      }
+      if constexpr (Far) {
+#pragma unroll 1
+        for (int pass = kPasses; has_row(pass); ++pass) copy(pass, source_of(pass));
       }
       if (copies_weight)
         cp_async<1>(reinterpret_cast<float*>(dynamic_shared + stage) + threadIdx.x, weight + channel * 9u);
@@ -124,8 +133,11 @@ Error launch_group(const GroupParams& p, const Target& target) {
       layout.below[slot] = row_start(p.halo + p.dilations[slot]);
     }
     const int64_t blocks = group_blocks(p, kTile);
-    return with_flag(p.loads == Loads::Vector, [&](auto aligned) {
-      return launch<group_kernel<T, aligned()>>(target, blocks, kThreads, kStages * layout.stage, p, layout);
+    const size_t shared = kStages * layout.stage;
+    if (p.loads != Loads::Vector)
+      return launch<group_kernel<T, false, true>>(target, blocks, kThreads, shared, p, layout);
+    return with_flag(p.halo > kMaxHalo, [&](auto is_far) {
+      return launch<group_kernel<T, true, is_far()>>(target, blocks, kThreads, shared, p, layout);
     });
   }
 }

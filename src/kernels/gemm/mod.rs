@@ -154,16 +154,23 @@ impl Problem for GemmProblem {
             "each value is used so often that a transposed copy repays itself",
         );
         let has_tma = self.offer_wgmma(list);
-        if beats_gather && !beats_wgmma {
+        let [m, n, _] = self.mnk();
+        let pads = !has_tma && m.min(n) >= 16;
+        // `small` has no tensor cores.
+        let is_padded_first =
+            pads && self.machine.has_tensor_cores() && m.min(n) >= 64 && self.products() > 1 << 23;
+        if beats_gather && !beats_wgmma && !is_padded_first {
             list.offer(small(), EMPTY);
         }
-        let [m, n, _] = self.mnk();
-        if !has_tma && m.min(n) >= 16 {
+        if pads {
             let padded = std::iter::once_with(|| PaddedConfig::new(self)).flatten();
             list.offer(
                 padded.map(Box::new).map(GemmConfig::Padded),
                 "wgmma repays copies whose lines are aligned",
             );
+        }
+        if beats_gather && !beats_wgmma && is_padded_first {
+            list.offer(small(), EMPTY);
         }
         for (math, reason) in gather::maths(self) {
             list.offer(

@@ -7,8 +7,8 @@ use tch::Kind;
 use crate::kernels::choice::{Configs, Problem};
 use crate::kernels::sizes::{TUNED_SMS, bytes_of, ceil_div, round_up, small, type_name};
 use crate::sys::abi::msd::{
-    Chains, DGRAD_CHANNELS, GROUP_SLOTS, LAYER_THREADS, Loads, MAX_HALO, MAX_MMA_HALO, Volume, WGRAD_ROWS,
-    WGRAD_WARPS, WGRAD_WIDTH,
+    Chains, DGRAD_CHANNELS, GROUP_SLOTS, LAYER_THREADS, Loads, MAX_GROUP_HALO, MAX_MMA_HALO, Volume,
+    WGRAD_ROWS, WGRAD_WARPS, WGRAD_WIDTH,
 };
 
 /// What every problem here has.
@@ -141,7 +141,7 @@ impl Problem for BlockProblem {
         // Groups are counted from the end, where they pay most.
         let starts = (self.slots.len() as i64 % GROUP_SLOTS..).step_by(GROUP_SLOTS as usize);
         let suits = |slots: &[(i32, i32)]| {
-            slots[0].1 >= MIN_GROUP_CHANNELS && slots.iter().all(|slot| i64::from(slot.0) <= MAX_HALO)
+            slots[0].1 >= MIN_GROUP_CHANNELS && slots.iter().all(|slot| i64::from(slot.0) <= MAX_GROUP_HALO)
         };
         let all = self.slots.rchunks_exact(GROUP_SLOTS as usize).rev().zip(starts);
         let groups: Vec<_> = all.filter(|(slots, _)| suits(slots)).map(|(_, start)| start).collect();
@@ -150,7 +150,7 @@ impl Problem for BlockProblem {
             kind,
             size,
             (self.images.volume.z_taps == 1, "2D images"),
-            (!groups.is_empty(), "five slots after ten channels, with dilations up to 16"),
+            (!groups.is_empty(), "five slots after ten channels, with dilations up to 64"),
         ];
         if list.admits("msd block grouped", needs) {
             list.offer([BlockConfig { groups }], "five slots share each read of the channels before them");
@@ -297,12 +297,10 @@ impl Problem for DgradProblem {
                 (self.fits_halo || self.images.volume.z_taps == 1, "2D images, or dilations up to 16"),
             ],
         ) {
-            // Beyond the halo, only the narrowest and the widest block are compiled.
-            let few = if self.fits_halo { 2 } else { 1 };
             let is_small = self.images.tiles() * ceil_div(self.channels.into(), DGRAD_CHANNELS) < TUNED_SMS;
-            let counts = match [few, DGRAD_CHANNELS as i32] {
-                _ if self.channels <= few => vec![self.channels],
-                [few, many] if is_small && self.fits_halo => vec![few, many],
+            let counts = match [2, DGRAD_CHANNELS as i32] {
+                [few, _] if self.channels <= few => vec![self.channels],
+                [few, many] if is_small => vec![few, many],
                 [few, many] => vec![many, few],
             };
             let configs = counts.into_iter().flat_map(|channels| {

@@ -9,6 +9,8 @@ mod launches;
 mod stack;
 mod views;
 
+use std::ops::Range;
+
 use config::{BlockProblem, Images, RowsProblem};
 use launches::Launches;
 pub use stack::{Gradients, Layer, LayerStack, Volume};
@@ -17,7 +19,7 @@ use views::{Channels, has_contiguous_planes, with_contiguous_planes};
 
 use super::choice::choose;
 use super::copy::{copy, slice};
-use super::sizes::{ceil_div, round_up};
+use super::sizes::round_up;
 use super::target::{address, scratch};
 use crate::Result;
 use crate::sys::abi::msd::{DGRAD_CHANNELS, DgradParams, GROUP_SLOTS, LayerParams, Strided};
@@ -175,11 +177,7 @@ pub fn block_backward(
     let (activations, errors, partial) =
         (Channels::of(&output), Channels::of(&buffer), Channels::of(&waiting));
 
-    for start in (0..ceil_div(stack.all_channels() - lowest, group_size))
-        .rev()
-        .map(|group| lowest + group * group_size)
-    {
-        let mut end = stack.all_channels().min(start + group_size);
+    for Range { start, mut end } in stack.channel_groups(lowest, group_size).into_iter().rev() {
         let common = stack.first_reader(end - 1);
         // The first launch covers the whole group, with the slots that read all of it. Each finishes the
         // topmost channels that are left: those of one layer, or the inputs.

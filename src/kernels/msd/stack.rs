@@ -1,5 +1,7 @@
 //! The layers of an MSD call. A *slot* is one output channel of one layer.
 
+use std::ops::Range;
+
 use tch::{Kind, Tensor};
 
 pub use crate::sys::abi::msd::Volume;
@@ -50,6 +52,18 @@ impl<'a> LayerStack<'a> {
     pub(super) fn first_reader(&self, channel: i64) -> i64 {
         let index = self.layers.partition_point(|layer| layer.channels <= channel);
         self.layers.get(index).map_or(self.slots(), |layer| layer.first_slot)
+    }
+
+    /// Cuts a block's channels from `lowest` on into groups of up to `size`. Each piece of a layer takes a launch, so a
+    /// group ends before a layer that it would cut, if whole layers can fill the next.
+    pub(super) fn channel_groups(&self, lowest: i64, size: i64) -> Vec<Range<i64>> {
+        let after = |start: i64| {
+            let end = self.all_channels().min(start + size);
+            let slot = Some(end - self.input_channels()).filter(|slot| (0..self.slots()).contains(slot));
+            let cut = slot.map(|slot| self.layer_of(slot)).filter(|layer| size % layer.width == 0);
+            (start < end).then(|| start..cut.map_or(end, |layer| layer.channels))
+        };
+        std::iter::successors(after(lowest), |group| after(group.end)).collect()
     }
 }
 

@@ -142,6 +142,7 @@ table! {
         batch_norm_few_rows = batch_norm(&[3, 724, 2, 2], 1, "affine relu");
         batch_norm_middle_axis = batch_norm(&[3, 6, 5, 4, 2], 3, "");
         batch_norm_rank_9 = batch_norm(&[2, 3, 2, 2, 2, 2, 2, 2, 2], 1, "affine");
+        batch_norm_act_small_cluster = batch_norm_act(&[11, 552, 7, 7], 1, "affine residual relu6");
         batch_norm_act_7 = batch_norm_act(&[37, 24, 7, 7], 1, "affine silu");
         conv_wide_gelu = conv(&[2, 72, 9, 16], 136, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu");
         conv_dense_relu6 = conv(&[2, 40, 11, 13], 75, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
@@ -251,6 +252,8 @@ table! {
         msd_block_deep_odd = msd_block(&[1, 3, 67, 35], &[1; 19], &[16, 1, 4, 7]);
         msd_block_widths = msd_block(&[1, 11, 18, 36], &[2, 3, 1, 12, 2, 2, 4], &[3, 1, 2]);
         msd_block_large_dilations = msd_block(&[1, 10, 33, 40], &[1; 11], &[33, 1, 17, 2, 3, 4, 5, 6, 7, 8, 9]);
+        msd_block_widest_halo = msd_block(&[1, 10, 70, 72], &[1; 5], &[64, 2, 40]);
+        msd_block_width_4 = msd_block(&[1, 3, 10, 12], &[4; 8], &[1, 2, 3]);
         msd_block_split_channels = msd_block(&[1, 70, 9, 43], &[1; 6], &[1, 9, 3]);
         msd_block_padded_3d = msd_block(&[1, 4, 5, 6, 37], &[2, 3, 2], &[5, 1, 3]);
         msd_block_one_row = msd_block(&[2, 3, 1, 300], &[1; 16], &[1]);
