@@ -13,7 +13,7 @@ def texts(chart):
 
 def test_the_chart_shows_the_documented_figures(tmp_path):
     assert run(sys.executable, "scripts/draw_chart.py", "docs/performance.md", tmp_path / "chart.svg").returncode == 0
-    assert "MobileNetV2" in texts(tmp_path / "chart.svg")
+    assert {"resnet50", "torch.compile"} <= set(texts(tmp_path / "chart.svg"))
     assert texts(tmp_path / "chart.svg") == texts(Path("docs/speed.svg"))
 
 

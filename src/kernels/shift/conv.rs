@@ -69,10 +69,7 @@ impl Problem for ShiftConvProblem {
         let needs = [
             (!(self.has_border && is_strided), "zero fill or stride 1"),
             // So a layer that narrows an image needs little more memory than its result.
-            (
-                self.pass == Pass::Wgrad || is_strided || channels <= 2 * filters,
-                "a stride, or no more channels than twice the filters",
-            ),
+            (self.pass == Pass::Wgrad || channels <= 2 * filters, "no more channels than twice the filters"),
         ];
         let can_move = list.can_run("shift-conv moved", needs);
         let is_nchw = layout == Layout::Contiguous;
@@ -123,17 +120,10 @@ impl Problem for ShiftConvProblem {
                 );
             }
         }
-        // One tile of filters gathers each element once, and so many pixels fill the card.
-        let pixels = batch * axes.iter().map(|axis| i64::from(axis.outputs)).product::<i64>();
-        let gathers_once = is_nchw && is_strided && filters <= 64 && channels > 2 * filters && pixels >= 4096;
-        let is_moved_next = gains_vectors && !is_moved_best && !gathers_once;
-        if is_moved_next {
+        if gains_vectors && !is_moved_best {
             list.offer([ShiftConvConfig::Moved], "the GEMM then loads vectors");
         }
         list.offer([ShiftConvConfig::Gather], "it takes any geometry");
-        if can_move && !is_moved_best && !is_moved_next {
-            list.offer([ShiftConvConfig::Moved], "the GEMM would not repay a pass over the image");
-        }
     }
 }
 

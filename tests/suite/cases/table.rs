@@ -142,7 +142,6 @@ table! {
         batch_norm_few_rows = batch_norm(&[3, 724, 2, 2], 1, "affine relu");
         batch_norm_middle_axis = batch_norm(&[3, 6, 5, 4, 2], 3, "");
         batch_norm_rank_9 = batch_norm(&[2, 3, 2, 2, 2, 2, 2, 2, 2], 1, "affine");
-        batch_norm_act_small_cluster = batch_norm_act(&[11, 552, 7, 7], 1, "affine residual relu6");
         batch_norm_act_7 = batch_norm_act(&[37, 24, 7, 7], 1, "affine silu");
         conv_wide_gelu = conv(&[2, 72, 9, 16], 136, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu");
         conv_dense_relu6 = conv(&[2, 40, 11, 13], 75, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
@@ -304,6 +303,7 @@ table! {
         batch_norm_many_channels = batch_norm(&[5, 70_000], 1, "affine");
         batch_norm_eval_parts = batch_norm(&[5, 8, 64, 72], 1, "eval affine relu");
         batch_norm_relu6_parts = batch_norm(&[5, 8, 64, 72], 1, "affine six");
+        batch_norm_act_small_cluster = batch_norm_act(&[11, 552, 7, 7], 1, "affine residual relu6");
         batch_norm_act_parts = batch_norm_act(&[5, 8, 64, 72], 1, "affine residual gelu");
         conv2d_narrow_dilated = conv2d(&[2, 32, 36, 40], 32, [3, 3], window([1, 1], [2, 2], [2, 2]), 1, "bias relu");
         conv2d_groups_of_4 = conv2d_same(&[2, 128, 14, 28], 128, 3, 1, 32);
