@@ -9,8 +9,9 @@ import argparse
 import math
 import statistics
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -154,7 +155,7 @@ class Evidence:
         yield from visit(0, np.arange(len(target)), {name: (int(low), None) for name, low in lows if name in FLOORED})
 
 
-def fit(samples: list[Sample], narrow: Margin = NARROW) -> list[Region]:
+def cover(samples: list[Sample], narrow: Margin) -> list[Region]:
     """Takes the box that adds most to those before it, until none adds enough."""
     if len(samples) < FEWEST_SAMPLES:
         return []
@@ -171,6 +172,25 @@ def fit(samples: list[Sample], narrow: Margin = NARROW) -> list[Region]:
             inside, ranges = boxes.pop(added.index(max(added)))
             is_open[inside] = False
             regions.append(Region(ranges, [samples[i].speedup for i in inside if i < len(samples)], margin == WIDE))
+    return regions
+
+
+def fit(samples: list[Sample], narrow: Margin = NARROW) -> list[Region]:
+    """cuDNN is several times slower on groups whose width is no power of two.
+
+    Guesses from the widths around them hide that, so each such width also gets regions of its own.
+    """
+    regions, by_width = cover(samples, narrow), defaultdict(list)
+    for sample in samples:
+        features = sample.features
+        if "filters" in features and features["groups"] > 1 and features["channels"].bit_count() > 1:
+            by_width[features["channels"], features["filters"]].append(sample)
+    for (channels, filters), own in by_width.items():
+        groups = min(sample.features["groups"] for sample in own)
+        for region in cover(own, narrow):
+            fewest, most = region.ranges.get("groups", (None, None))
+            bounds = {"groups": (fewest or groups, most), "channels": (channels,) * 2, "filters": (filters,) * 2}
+            regions.append(replace(region, ranges=region.ranges | bounds))
     return regions
 
 

@@ -174,6 +174,17 @@ def test_a_narrow_stretch_of_wins_among_losses_is_not_trusted(monkeypatch):
     assert taken() == [False, True, True]
 
 
+def test_a_width_of_groups_that_wins_between_two_that_lose_is_taken_alone():
+    def layer(width, step, groups=4):
+        features = {"inputs": int(1000 * 1.1**step), "groups": groups, "channels": width, "filters": width}
+        return fit.Sample(f"{width} {step}", features, 4 if width == 24 else 0.6, 1000)
+
+    losses = [layer(width, step) for width in (16, 32) for step in range(80)]
+    rule = fit.fit(losses + [layer(24, step) for step in range(0, 80, 10)])
+    layers = [layer(24, 35), layer(24, 75, 9), layer(24, 35, 1), layer(16, 35), layer(28, 35), layer(32, 35)]
+    assert [any(region.holds(own) for region in rule) for own in layers] == [True, True] + [False] * 4
+
+
 @pytest.mark.parametrize(("microseconds", "is_routed"), [(4, False), (400, True)])
 def test_a_lead_of_under_a_microsecond_is_left_alone(microseconds, is_routed):
     samples = [fit.Sample(str(size), {"inputs": size}, 1.1, microseconds) for size in range(1, 30)]
