@@ -97,6 +97,11 @@ class Job:
         return float((self.step().float() - self.exact).norm() / self.exact.norm())
 
 
+def is_right(error: float, libtorch_error: float) -> bool:
+    """Depth amplifies rounding, so what counts is the error beyond libtorch's own."""
+    return error < 3 * libtorch_error + 2e-2
+
+
 def autotune(layer: Layer, setting: Setting, aside: Aside) -> None:
     """Builds cuDNN's plans out of turn. libtorch keeps them for each thread, so the gradients go through autograd."""
     x = setting.randn(setting.batch, *layer.image).requires_grad_()
@@ -167,8 +172,7 @@ def table(rows: list[dict[str, Any]]) -> str:
         graph, loop = (off[how] / auto[how] for how in ("graph", "loop"))
         ratios[row["setting"]].append((graph, loop))
         cell = f"{off['graph'] / 1e3:.2f} → {auto['graph'] / 1e3:.2f}, {graph:.2f}x ({loop:.2f}x)"
-        # Depth amplifies rounding, so what counts is the error beyond libtorch's own.
-        cells[row["network"]][row["setting"]] = cell if auto["error"] < 3 * off["error"] + 2e-2 else "WRONG"
+        cells[row["network"]][row["setting"]] = cell if is_right(auto["error"], off["error"]) else "WRONG"
     for setting, pairs in ratios.items():
         graph, loop = map(statistics.geometric_mean, zip(*pairs, strict=True))
         cells["Geometric mean"][setting] = f"{graph:.2f}x ({loop:.2f}x)"

@@ -17,6 +17,7 @@ import fit  # noqa: E402
 import layers  # noqa: E402
 import measure  # noqa: E402
 import samples  # noqa: E402
+import time_compiled  # noqa: E402
 import time_networks  # noqa: E402
 
 
@@ -102,6 +103,23 @@ def test_the_networks_table_has_means_and_marks_wrong_results():
         "| b | WRONG |",
         "| Geometric mean | 2.00x (1.00x) |",
     ]
+
+
+def negates(module, _):
+    return lambda *inputs: [-output for output in module(*inputs)]
+
+
+@pytest.mark.parametrize(("backend", "ratio"), [("aot_eager", "1.50x"), (negates, "WRONG")])
+def test_each_backend_is_checked_and_timed(backend, ratio, monkeypatch):
+    monkeypatch.setattr(time_compiled, "BACKENDS", ("eager", backend))
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
+    job, times = time_networks.Job(model, 9, time_networks.SETTINGS["train-bf16"]), [2000, 3000, 8000]
+
+    def timer(step):
+        step()
+        return times.pop()
+
+    assert time_compiled.compare(job, timer) == ["8.000", "3.000", "2.000", ratio]
 
 
 TAKING_TURNS = """
