@@ -94,11 +94,12 @@ fn build() -> Result<()> {
     println!("cargo::metadata=libtorch_lib={}", torch.lib.display());
 
     let mut native = Native::new(&out, &torch.lib)?;
-    let (for_cuda, common): (Vec<_>, Vec<_>) = sources(Path::new("csrc/bridge"), "cpp")?
+    // NCCL's bridge has headers and macros of its own, so it stays out of the unity file.
+    let (apart, together): (Vec<_>, Vec<_>) = sources(Path::new("csrc/bridge"), "cpp")?
         .into_iter()
-        .partition(|path| path.starts_with("csrc/bridge/cuda"));
-    let for_cuda = if native.cuda.is_ok() { for_cuda } else { vec![] };
-    for source in [write_unity_file(&out, &common)?, bridge_check].into_iter().chain(for_cuda) {
+        .filter(|path| native.cuda.is_ok() || !path.starts_with("csrc/bridge/cuda"))
+        .partition(|path| path.ends_with("collectives.cpp"));
+    for source in [write_unity_file(&out, &together)?, bridge_check].into_iter().chain(apart) {
         native.add(bridge_compiler(&native, &torch, &source), &source);
     }
     for source in sources(Path::new("csrc"), "cu")?.into_iter().chain([kernels_check]) {
