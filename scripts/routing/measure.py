@@ -13,7 +13,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,11 @@ def is_cudnn(*convolution_arguments: Any) -> bool:
     return "Cudnn" in str(torch._C._select_conv_backend(*convolution_arguments))
 
 
+def layout_of(image: tuple[int, ...], is_nhwc: bool) -> torch.memory_format:
+    layouts = {3: torch.channels_last, 4: torch.channels_last_3d} if is_nhwc else {}
+    return layouts.get(len(image), torch.contiguous_format)
+
+
 def as_slice(image: torch.Tensor) -> torch.Tensor:
     """The same values as some channels of a wider image, as `split` leaves an input and `cat` a gradient."""
     return torch.cat([image] * 3, 1).chunk(3, 1)[1]
@@ -76,19 +81,25 @@ def conv_steps(
         yield autotuned(partial(aten.convolution_backward, grad, x, weight, [filters], *window, mask))
 
 
+@contextmanager
+def matmul_tf32(is_allowed: bool) -> Iterator[None]:
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, is_allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
 def linear_steps(layer: Layer, x: torch.Tensor, tf32: bool) -> Iterator[Step]:
     heads = [len(x)] if layer.groups > 1 else []
     tokens = x.movedim(1, -1).reshape(*heads, -1, x.shape[1])
     weight = torch.randn(*heads, *layer.weight, dtype=x.dtype, device=x.device)
     grad = tokens @ weight.mT
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, tf32
-    try:
+    with matmul_tf32(tf32):
         product = partial(torch.addmm, weight.new_ones(len(weight))) if layer.has_bias else torch.matmul
         yield partial(product, tokens, weight.mT)
         yield partial(torch.matmul, grad, weight)
         yield partial(torch.matmul, grad.mT, tokens)
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def batch_norm_steps(x: torch.Tensor, dtype: torch.dtype, training: bool) -> Iterator[Step]:
@@ -141,19 +152,35 @@ def microseconds(step: Step, larger_than_l2: torch.Tensor, budget: float = 3e3) 
     return statistics.median(times)
 
 
-def compare(step: Step, timer: Callable[[Step], float]) -> dict[str, Any] | None:
-    """None if we have no kernel for it."""
+def gpu_timer() -> Callable[[Step], float]:
+    """Leaves the default stream, which cannot capture."""
+    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    return partial(microseconds, larger_than_l2=torch.zeros(1 << 26, device="cuda"))
+
+
+def drop_graph_pools() -> None:
+    """Each graph leaves one behind."""
+    if torch.cuda.memory_reserved() > 3 << 30:
+        torch.cuda.empty_cache()
+
+
+def time_ours(step: Step, timer: Callable[[Step], float]) -> dict[str, Any] | None:
+    """Under the mode `always`. None if we have no kernel for it."""
     ours.reset_acceleration_report()
-    ours.set_acceleration("always")
     step()
     layer, name, server, _, _, problem = ours._acceleration_rows().splitlines()[0].split("\t")
-    own = timer(step) if server == "tch-ops" else None
-    ours.set_acceleration("off")
-    if own is None:
+    if server != "tch-ops":
         return None
     family, *features = problem.split()
     values = {key: int(value) for key, value in (feature.split("=") for feature in features)}
-    return {"layer": layer, "family": family, "pass": name, "features": values, "ours": own, "libtorch": timer(step)}
+    return {"layer": layer, "family": family, "pass": name, "features": values, "ours": timer(step)}
+
+
+def compare(step: Step, timer: Callable[[Step], float]) -> dict[str, Any] | None:
+    ours.set_acceleration("always")
+    row = time_ours(step, timer)
+    ours.set_acceleration("off")
+    return row and row | {"libtorch": timer(step)}
 
 
 def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> Iterator[Step]:
@@ -170,8 +197,7 @@ def draw_steps(layer: Layer, draw: random.Random, device: str, aside: Aside) -> 
     # cuDNN is at its best there, so few samples would pay.
     if layer.kind() in ("dense", "pointwise") and is_nhwc and dtype.itemsize == 2 and draw.random() < 0.75:
         return
-    layouts = {3: torch.channels_last, 4: torch.channels_last_3d} if is_nhwc else {}
-    layout = layouts.get(len(layer.image), torch.contiguous_format)
+    layout = layout_of(layer.image, is_nhwc)
     x = torch.randn(batch, *layer.image, dtype=dtype, device=device).to(memory_format=layout)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32):
         if layer.window:
@@ -206,17 +232,14 @@ def work(args: argparse.Namespace, kinds: list[list[Layer]], worker: int) -> Non
     torch.ops.load_library(args.library)  # type: ignore[no-untyped-call]
     torch.cuda.set_per_process_memory_fraction(0.9 / args.workers)
     card, turns = torch.cuda.get_device_name(), Turns(args.output)
-    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    timer = partial(microseconds, larger_than_l2=torch.zeros(1 << 26, device="cuda"))
+    timer = gpu_timer()
     deadline = time.monotonic() + args.seconds
     with turns.file:
         for row in measurements(kinds, f"{args.seed} {worker}", "cuda", timer, turns.aside):
             print(json.dumps(row | {"card": card}), file=turns.file)
             if time.monotonic() > deadline:
                 return
-            # Each graph leaves a pool behind.
-            if torch.cuda.memory_reserved() > 3 << 30:
-                torch.cuda.empty_cache()
+            drop_graph_pools()
 
 
 def main() -> None:

@@ -10,18 +10,21 @@ import subprocess
 import sys
 
 import pytest
+import routing
 import torch
 
 sys.path.insert(0, "scripts/routing")
 import fit  # noqa: E402
 import layers  # noqa: E402
 import measure  # noqa: E402
+import retime  # noqa: E402
 import samples  # noqa: E402
 import time_compiled  # noqa: E402
 import time_networks  # noqa: E402
 
 
-def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
+@pytest.fixture
+def measured(monkeypatch):
     monkeypatch.setattr(measure, "BATCHES", [2])
     torch.ops.tch_ops._route_cpu()
     collector = layers.Collector()
@@ -46,7 +49,11 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
     endless = measure.measurements(kinds, "", "cpu", timer, contextlib.nullcontext)
     rows = [*itertools.islice(endless, 200)]
     endless.close()
-    assert {(row["family"], row["pass"]) for row in rows} >= {
+    return rows
+
+
+def test_each_pass_of_a_layer_is_timed_on_both_sides(measured):
+    assert {(row["family"], row["pass"]) for row in measured} >= {
         *itertools.product(
             [f"depthwise-{form}" for form in ["1d", "2d", "3d", "transposed"]], ["forward", "dgrad", "wgrad"]
         ),
@@ -54,13 +61,19 @@ def test_each_pass_of_a_layer_is_timed_on_both_sides(monkeypatch):
         ("batch-norm-eval", "forward"),
         ("gemm-vector", "forward"),
     }
-    assert all((row["ours"], row["libtorch"]) == (1, 3) for row in rows)
-    assert {row["features"]["batch"] for row in rows if "nhwc" in row["features"]} == {2}
-    depthwise = [row for row in rows if row["family"] == "depthwise-2d"]
+    assert all((row["ours"], row["libtorch"]) == (1, 3) for row in measured)
+    assert {row["features"]["batch"] for row in measured if "nhwc" in row["features"]} == {2}
+    depthwise = [row for row in measured if row["family"] == "depthwise-2d"]
     assert {(row["pass"], row["features"]["is_plain"]) for row in depthwise} == {
         *itertools.product(["forward", "dgrad", "wgrad"], [0, 1])
     }
-    assert {name for row in rows for name in row["features"]} >= fit.BOUNDED
+    assert {name for row in measured for name in row["features"]} >= fit.BOUNDED
+
+
+def test_a_pass_is_rebuilt_from_its_row_and_keeps_libtorchs_time(measured):
+    with routing.mode("always"):
+        again = [retime.retimed(row, "cpu", lambda _: 2.0) for row in measured]
+    assert again == [row | {"ours": 2.0} for row in measured]
 
 
 @pytest.mark.parametrize("setting", time_networks.SETTINGS.values())
