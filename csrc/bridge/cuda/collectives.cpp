@@ -33,6 +33,8 @@ Error tch_ops_group_join(const Rendezvous* at, Group** group) {
     options->timeout = timeout;
     // Otherwise libtorch's watchdog ends the process. Ours gives an error, and watches graphs too.
     c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2");
+    // After a failure it sleeps five times this long for debugging dumps, and holds up the group meanwhile.
+    c10::utils::set_env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000", /*overwrite=*/false);
     *group = new Group(c10::make_intrusive<c10d::ProcessGroupNCCL>(store, at->rank, at->size, options));
   });
 }

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use rstest::rstest;
@@ -60,8 +60,12 @@ fn a_rank_that_dies_gives_the_other_an_error(#[values(2, 6)] last: u64) {
     let mut optimizer = Optimizer::new(&store, Sgd::new(0.125)).unwrap();
     optimizer.distribute(&group).unwrap();
     let mut captured = CapturedStep::new(optimizer, |batch| Ok(loss(&store, &batch[0])));
+    let mut last_answer = Instant::now();
     let result = (0..20).try_for_each(|step| {
         let _ = captured.run(&[batch(4, step, &store)])?.f_double_value(&[])?;
+        if step <= last {
+            last_answer = Instant::now();
+        }
         if step == last && group.rank() == 1 {
             // SAFETY: it ends the process, with none of the clean-up that would tell the other rank.
             unsafe { libc::_exit(0) }
@@ -71,6 +75,9 @@ fn a_rank_that_dies_gives_the_other_an_error(#[values(2, 6)] last: u64) {
     assert!(result.is_err());
     let folder = tempfile::tempdir().unwrap();
     assert_error(captured.optimizer().save(folder.path().join("run")), &["another rank"]);
+    drop(captured);
+    drop(group);
+    assert!(last_answer.elapsed() < Duration::from_secs(60), "the group outlasts its timeout by far");
 }
 
 #[test]
