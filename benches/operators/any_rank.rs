@@ -96,6 +96,7 @@ pub fn all() -> Vec<Case> {
         Layer { stride: 2, ..depthwise(&[64, 96, 56, 56], 7) }.case(BF16, Nhwc),
         depthwise(&[2, 32, 96, 96, 96], 3).case(BF16, Nchw),
         depthwise(&[16, 108, 16, 28, 28], 3).case(BF16, Nhwc),
+        depthwise(&[2, 64, 48, 48, 48], 5).case(BF16, Nchw),
         depthwise(&[2, 48, 48, 48, 48], 7).case(F32, Nchw),
         depthwise(&[32, 64, 64, 64], 4).doubling().case(BF16, Nhwc),
         Layer::new(&[32, 128, 64, 64], Filters::Dense(64), 2).doubling().case(BF16, Nhwc),
