@@ -10,8 +10,8 @@ use tch_ops::cuda::{Graph, Stream};
 use crate::cases::table::{all_rows, batched_rows, tiny_and_medium_rows, tiny_rows};
 use crate::cases::{self, Case, Results, random_gradient};
 use crate::support::{
-    CPU, CUDA, KINDS, as_f64, assert_close, assert_error, expand, keep_gpu_busy, leaf, on_each_device,
-    own_gpu,
+    CPU, CUDA, KINDS, as_f64, assert_close, assert_error, expand, in_own_process, keep_gpu_busy, leaf,
+    on_each_device, own_gpu,
 };
 
 #[path = "../../src/testing/layouts.rs"]
@@ -28,6 +28,13 @@ fn some_inputs(case: &Case) -> Vec<usize> {
     (0..count).filter(|&index| index < 6 || index == count / 2 || index + 1 == count).collect()
 }
 
+/// For one pixel, the last bit of libtorch's dgrad on the CPU follows the address of its scratch, unless MKL is told to
+/// repeat its results. Such a row's test runs in a process where it is, and this gives false in the parent.
+fn can_compare_bits(case: &Case, device: Device) -> bool {
+    let is_one_pixel = case.operator.starts_with("conv") && case.inputs[0].shape.ends_with(&[1, 1]);
+    device != CPU || !is_one_pixel || in_own_process(&[("MKL_CBWR", "AUTO")])
+}
+
 fn without_gradients(inputs: &[Tensor]) -> Vec<Tensor> {
     inputs.iter().map(Tensor::detach).collect()
 }
@@ -35,6 +42,9 @@ fn without_gradients(inputs: &[Tensor]) -> Vec<Tensor> {
 #[expand(on_each_device)]
 #[apply(all_rows)]
 fn every_type_matches_the_reference_and_repeats_its_bits(device: Device, #[case] case: Case) {
+    if !can_compare_bits(&case, device) {
+        return;
+    }
     for kind in KINDS {
         let inputs = case.tensors(kind, device, 0);
         case.check("contiguous", &inputs).assert_identical(&case.run(&inputs));
@@ -234,6 +244,9 @@ fn meta_gives_the_same_shapes_and_strides(device: Device, #[case] case: Case) {
 #[expand(on_each_device)]
 #[apply(all_rows)]
 fn a_trace_is_saved_reloaded_and_right_on_new_input(device: Device, #[case] mut case: Case) {
+    if !can_compare_bits(&case, device) {
+        return;
+    }
     let example = without_gradients(&case.tensors(Kind::Float, device, 0));
     let mut first_output = |inputs: &[Tensor]| vec![(case.call)(inputs).unwrap().remove(0)];
     let file = tempfile::NamedTempFile::with_prefix("model").unwrap();
@@ -258,6 +271,9 @@ fn a_trace_is_saved_reloaded_and_right_on_new_input(device: Device, #[case] mut 
 #[expand(on_each_device)]
 #[apply(all_rows)]
 fn autocast_picks_the_type_and_keeps_f32_gradients(device: Device, #[case] case: Case) {
+    if !can_compare_bits(&case, device) {
+        return;
+    }
     for low in [Kind::Half, Kind::BFloat16] {
         let inputs = case.tensors(Kind::Float, device, 0);
         let guard = Autocast::enable(device, low).unwrap();
