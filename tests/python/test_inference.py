@@ -251,9 +251,6 @@ def test_the_published_resnet18_keeps_its_top_five(name, mode, device, tmp_path)
 
     weights = torchvision.models.ResNet18_Weights.DEFAULT
     x = weights.transforms(resize_size=224)(torch.from_numpy(pixels.copy()).permute(2, 0, 1) / 255)
-    top_five = model(x[None])[0].topk(5).indices
-    assert [names.split(",")[0] for _, names in got] == [weights.meta["categories"][i] for i in top_five]
-    # On a GPU the example asks for weights in f16. Rounding them alone moves a share by 0.2.
-    rounded = model.half().float() if device == "cuda" else model
-    expected = rounded(x[None])[0].detach().softmax(0)[top_five]
-    np.testing.assert_allclose([float(percent) for percent, _ in got], 100 * expected, atol=0.3)
+    expected = model(x[None])[0].detach().softmax(0).topk(5)
+    assert [names.split(",")[0] for _, names in got] == [weights.meta["categories"][i] for i in expected.indices]
+    np.testing.assert_allclose([float(percent) for percent, _ in got], 100 * expected.values, atol=0.3)
