@@ -134,7 +134,7 @@ def group_norm_steps(x: torch.Tensor, groups: int) -> Iterator[Step]:
     yield partial(aten.native_group_norm_backward, torch.randn_like(y), x, *saved, weight, *sizes, [True] * 3)
 
 
-def microseconds(step: Step, larger_than_l2: torch.Tensor, budget: float = 3e3) -> float:
+def microseconds(step: Step, larger_than_l2: torch.Tensor, budget: float) -> float:
     step()
     graph, times = torch.cuda.CUDAGraph(), list[float]()
     # Unlike torch.cuda.graph, this neither collects garbage nor empties the allocator's cache, which take long.
@@ -152,10 +152,10 @@ def microseconds(step: Step, larger_than_l2: torch.Tensor, budget: float = 3e3) 
     return statistics.median(times)
 
 
-def gpu_timer() -> Callable[[Step], float]:
+def gpu_timer(budget: float = 3e3) -> Callable[[Step], float]:
     """Leaves the default stream, which cannot capture."""
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    return partial(microseconds, larger_than_l2=torch.zeros(1 << 26, device="cuda"))
+    return partial(microseconds, larger_than_l2=torch.zeros(1 << 26, device="cuda"), budget=budget)
 
 
 def drop_graph_pools() -> None:

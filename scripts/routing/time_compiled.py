@@ -7,11 +7,10 @@ Compiling takes minutes for each row of the table.
 import argparse
 import itertools
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from layers import create_network
-from measure import Step, microseconds
+from measure import Step, gpu_timer
 from save_networks import NETWORKS
 from time_networks import SETTINGS, Job, enliven, image_side, is_right
 
@@ -37,8 +36,7 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["train-bf16", "infer-f16"])
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    timer = partial(microseconds, larger_than_l2=torch.zeros(1 << 26, device="cuda"), budget=1e5)
+    timer = gpu_timer(budget=1e5)
     print(HEADER)
     for setting, name in itertools.product(args.settings, args.networks):
         side, model = image_side(name), create_network(name).cuda()
