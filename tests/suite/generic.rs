@@ -10,8 +10,8 @@ use tch_ops::cuda::{Graph, Stream};
 use crate::cases::table::{all_rows, batched_rows, tiny_and_medium_rows, tiny_rows};
 use crate::cases::{self, Case, Results, random_gradient};
 use crate::support::{
-    CPU, CUDA, KINDS, as_f64, assert_close, assert_error, expand, in_own_process, keep_gpu_busy, leaf,
-    on_each_device, own_gpu,
+    CPU, CUDA, KINDS, as_f64, assert_close, assert_error, expand, keep_gpu_busy, leaf, on_each_device,
+    own_gpu,
 };
 
 #[path = "../../src/testing/layouts.rs"]
@@ -28,13 +28,6 @@ fn some_inputs(case: &Case) -> Vec<usize> {
     (0..count).filter(|&index| index < 6 || index == count / 2 || index + 1 == count).collect()
 }
 
-/// For one pixel, the last bit of libtorch's dgrad on the CPU follows the address of its scratch, unless MKL is told to
-/// repeat its results. Such a row's test runs in a process where it is, and this gives false in the parent.
-fn can_compare_bits(case: &Case, device: Device) -> bool {
-    let is_one_pixel = case.operator.starts_with("conv") && case.inputs[0].shape.ends_with(&[1, 1]);
-    device != CPU || !is_one_pixel || in_own_process(&[("MKL_CBWR", "AUTO")])
-}
-
 fn without_gradients(inputs: &[Tensor]) -> Vec<Tensor> {
     inputs.iter().map(Tensor::detach).collect()
 }
@@ -42,15 +35,29 @@ fn without_gradients(inputs: &[Tensor]) -> Vec<Tensor> {
 #[expand(on_each_device)]
 #[apply(all_rows)]
 fn every_type_matches_the_reference_and_repeats_its_bits(device: Device, #[case] case: Case) {
-    if !can_compare_bits(&case, device) {
-        return;
-    }
     for kind in KINDS {
         let inputs = case.tensors(kind, device, 0);
         case.check("contiguous", &inputs).assert_identical(&case.run(&inputs));
     }
     for kind in [Kind::Float, Kind::BFloat16] {
         case.check("channels-last", &arranged(&case.tensors(kind, device, 0), channels_last));
+    }
+}
+
+/// In these, dgrad is a matrix times a vector, which MKL rounds by the alignment of its result.
+#[rstest]
+#[case::one_pixel(cases::conv2d_same(&[1, 1152, 1, 1], 48, 1, 1, 1))]
+#[case::one_channel(cases::conv2d_same(&[1, 1, 36, 32], 48, 1, 1, 1))]
+#[case::one_pixel_1d(cases::conv(&[1, 384, 3], 48, cases::geometry(&[[3, 1, 0, 1]], 1), ""))]
+#[case::one_pixel_3d(cases::conv(&[1, 144, 2, 2, 2], 48, cases::geometry(&[[2, 1, 0, 1]; 3], 1), ""))]
+#[case::shift_conv2d(cases::shift_conv2d(&[1, 1, 36, 32], 48, 1, [1, 1], None))]
+fn bits_on_the_cpu_do_not_follow_the_heap(#[case] case: Case) {
+    let inputs = case.tensors(Kind::Float, CPU, 0);
+    let (first, mut held) = (case.run(&inputs), Vec::new());
+    for _ in 0..64 {
+        // Takes the place of the last call's scratch, which is as large as x.
+        held.push(std::hint::black_box(vec![1f32; inputs[0].numel()]));
+        case.run(&inputs).assert_identical(&first);
     }
 }
 
@@ -244,9 +251,6 @@ fn meta_gives_the_same_shapes_and_strides(device: Device, #[case] case: Case) {
 #[expand(on_each_device)]
 #[apply(all_rows)]
 fn a_trace_is_saved_reloaded_and_right_on_new_input(device: Device, #[case] mut case: Case) {
-    if !can_compare_bits(&case, device) {
-        return;
-    }
     let example = without_gradients(&case.tensors(Kind::Float, device, 0));
     let mut first_output = |inputs: &[Tensor]| vec![(case.call)(inputs).unwrap().remove(0)];
     let file = tempfile::NamedTempFile::with_prefix("model").unwrap();
@@ -271,9 +275,6 @@ fn a_trace_is_saved_reloaded_and_right_on_new_input(device: Device, #[case] mut 
 #[expand(on_each_device)]
 #[apply(all_rows)]
 fn autocast_picks_the_type_and_keeps_f32_gradients(device: Device, #[case] case: Case) {
-    if !can_compare_bits(&case, device) {
-        return;
-    }
     for low in [Kind::Half, Kind::BFloat16] {
         let inputs = case.tensors(Kind::Float, device, 0);
         let guard = Autocast::enable(device, low).unwrap();

@@ -64,24 +64,37 @@ fn activate<F: Real>(
     map(y, &|own| activation.apply(own))
 }
 
-/// libtorch's gradient of x for an `index` of 0, and of the weight for 1.
-fn gradient(tensors: [&Tensor; 3], window: Window, groups: i64, index: usize) -> Result<Tensor> {
+/// The gradient of an x of any rank with these `sides`, as a transposed convolution. libtorch's own dgrad multiplies into
+/// scratch from malloc, and MKL rounds by its alignment, so its bits would not repeat.
+pub fn dgrad(
+    [grad, weight]: [&Tensor; 2],
+    sides: &[i64],
+    [stride, padding, dilation]: [&[i64]; 3],
+    groups: i64,
+) -> Result<Tensor> {
+    let kernel = &weight.size()[2..];
+    let unread = |i: usize| (sides[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) % stride[i];
+    let output_padding: Vec<_> = (0..sides.len()).map(unread).collect();
+    Ok(grad.f_convolution(weight, None::<Tensor>, stride, padding, dilation, true, output_padding, groups)?)
+}
+
+/// libtorch's gradient of the weight.
+fn wgrad(tensors: [&Tensor; 3], window: Window, groups: i64) -> Result<Tensor> {
     // tch has no binding for it.
     static BACKWARD: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::convolution_backward"));
     let [grad, x, weight] = tensors;
     // Without AVX-512, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds.
-    if index == 1 && weight.size()[2..] == [1, 1] && window.stride != [1, 1] {
+    if weight.size()[2..] == [1, 1] && window.stride != [1, 1] {
         let Window { stride, padding: [above, beside], .. } = window;
         let x = x.f_constant_pad_nd([beside, beside, above, above])?;
         let x = x.f_slice(2, 0, None, stride[0])?.f_slice(3, 0, None, stride[1])?;
-        return gradient([grad, &x, weight], Window::default(), groups, index);
+        return wgrad([grad, &x, weight], Window::default(), groups);
     }
-    let ([grad, x, weight], wanted) =
-        (tensors.map(Value::from), Value::Bools(vec![index == 0, index == 1, false]));
+    let ([grad, x, weight], wanted) = (tensors.map(Value::from), Value::Bools(vec![false, true, false]));
     let arguments =
         window.among([grad, x, weight, Value::None], [false.into(), [0, 0].into(), groups.into(), wanted]);
     let results = BACKWARD.as_ref().map_err(Clone::clone)?.call(&arguments)?;
-    Ok(results[index].tensors()[0].shallow_clone())
+    Ok(results[1].tensors()[0].shallow_clone())
 }
 
 /// Cuts `0..count` into runs, as their start and length.
@@ -109,7 +122,7 @@ fn weight_gradient(conv: &ConvCall, geometry: &Geometry, grad: &Tensor) -> Resul
         let [grad, x] = [grad, conv.x].map(|tensor| widened(&tensor.f_narrow(0, first, count)?));
         let (grad, x) = (grad?, x?);
         if [rows, columns] == [height, width] {
-            let _ = total.f_add_(&gradient([&grad, &x, &weight], conv.window, conv.groups, 1)?)?;
+            let _ = total.f_add_(&wgrad([&grad, &x, &weight], conv.window, conv.groups)?)?;
             continue;
         }
         for (down, across) in
@@ -121,12 +134,8 @@ fn weight_gradient(conv: &ConvCall, geometry: &Geometry, grad: &Tensor) -> Resul
                 x.f_constant_pad_nd([left, right, top, bottom])?,
                 grad.f_narrow(2, down.0, down.1)?.f_narrow(3, across.0, across.1)?,
             );
-            let _ = total.f_add_(&gradient(
-                [&grad, &x, &weight],
-                Window { padding: [0; 2], ..conv.window },
-                conv.groups,
-                1,
-            )?)?;
+            let window = Window { padding: [0; 2], ..conv.window };
+            let _ = total.f_add_(&wgrad([&grad, &x, &weight], window, conv.groups)?)?;
         }
     }
     Ok(total)
@@ -136,12 +145,9 @@ pub fn backward(conv: &ConvCall, grad: &Tensor, [by_x, by_weight, by_bias]: Grad
     let geometry = conv.geometry()?;
     if let Some(mut by_x) = by_x {
         let wide = |tensor| widened_for_sum(tensor, geometry.filters * conv.kernel[0] * conv.kernel[1]);
-        by_x.f_copy_(&gradient(
-            [&wide(grad)?, &wide(conv.x)?, &wide(conv.weight)?],
-            conv.window,
-            conv.groups,
-            0,
-        )?)?;
+        let (Window { stride, padding, dilation }, sides) = (conv.window, &geometry.input_sizes()[2..]);
+        let tensors = [&wide(grad)?, &wide(conv.weight)?];
+        by_x.f_copy_(&dgrad(tensors, sides, [&stride, &padding, &dilation], conv.groups)?)?;
     }
     if let Some(mut by_weight) = by_weight {
         by_weight.f_copy_(&weight_gradient(conv, &geometry, grad)?)?;

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::dispatch::{Handle, Value};
 use crate::kernels::Fusion;
 use crate::ops::conv::Gradients;
-use crate::ops::conv::cpu::end;
+use crate::ops::conv::cpu::{dgrad, end};
 use crate::tensor::check::widened_for_sum;
 
 /// A copy for libtorch's kernels, which add no more than a group's products in each result.
@@ -41,6 +41,12 @@ pub fn backward(conv: &ConvNdCall, grad: &Tensor, [by_x, by_weight, by_bias]: Gr
     let in_f64 = |tensor: &Tensor| Ok(tensor.f_to_kind(Kind::Double)?.f_contiguous()?);
     for (index, gradient) in [by_x, by_weight].into_iter().enumerate() {
         let Some(mut gradient) = gradient else { continue };
+        if index == 0 && !conv.is_transposed {
+            let ([stride, padding, _, dilation], sides) = (conv.lists(), &conv.x.size()[2..]);
+            let tensors = [&wide(conv, grad)?, &wide(conv, conv.weight)?];
+            gradient.f_copy_(&dgrad(tensors, sides, [&stride, &padding, &dilation], conv.groups)?)?;
+            continue;
+        }
         // The weight's sums over all pixels.
         let own = |tensor| if index == 0 { wide(conv, tensor) } else { in_f64(tensor) };
         let [stride, padding, output_padding, dilation] = conv.lists().map(|list| Value::from(&list[..]));
