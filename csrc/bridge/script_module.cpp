@@ -1,6 +1,9 @@
 // libtorch's passes over a TorchScript model, which tch does not bind: freezing, and rewriting by patterns.
 #include <torch/csrc/jit/ir/alias_analysis.h>
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
+#include <torch/csrc/jit/passes/frozen_conv_folding.h>
+#include <torch/csrc/jit/passes/frozen_graph_optimizations.h>
+#include <torch/csrc/jit/passes/frozen_linear_folding.h>
 #include <torch/csrc/jit/passes/graph_rewrite_helper.h>
 #include <torch/csrc/jit/passes/remove_mutation.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -35,8 +38,51 @@ void change_constants(jit::Graph& graph,
   });
 }
 
-bool is_weight_of_convolution(const jit::Use& use) {
-  return use.offset == 1 && std::string_view(use.user->kind().toQualString()).rfind("aten::conv", 0) == 0;
+// The same for the constants that one node reads. Their other readers keep the old ones.
+void change_operands(jit::Node* node, c10::function_ref<at::Tensor(const at::Tensor&)> change) {
+  jit::WithInsertPoint before(node);
+  for (size_t i = 0; i < node->inputs().size(); ++i) {
+    const auto operand = jit::toIValue(node->input(i));
+    if (operand && operand->isTensor() && operand->toTensor().is_floating_point())
+      node->replaceInput(i, node->owningGraph()->insertConstant(change(operand->toTensor())));
+  }
+}
+
+bool is_convolution(const jit::Node* node) {
+  return std::string_view(node->kind().toQualString()).rfind("aten::conv", 0) == 0;
+}
+
+bool is_weight_of_convolution(const jit::Use& use) { return use.offset == 1 && is_convolution(use.user); }
+
+// Each variable that was converted to another type, and what it held before.
+using Conversions = std::vector<std::pair<at::Tensor, at::Tensor>>;
+
+// Folds in f64 from the values before their conversion, so a weight is rounded once, and a variance need not
+// fit the new type.
+void fold_batch_norms(std::shared_ptr<jit::Graph>& graph, const Conversions& conversions) {
+  std::unordered_map<jit::Node*, at::ScalarType> types;
+  for_each_node(graph->block(), [&](jit::Node* norm) {
+    if (norm->kind() != c10::aten::batch_norm) return;
+    jit::Node* layer = norm->input(0)->node();
+    if (!is_convolution(layer) && layer->kind() != c10::aten::linear) return;
+    for (jit::Node* node : {layer, norm}) {
+      change_operands(node, [&](const at::Tensor& tensor) {
+        types.emplace(node, tensor.scalar_type());
+        for (const auto& [converted, original] : conversions) {
+          if (converted.is_alias_of(tensor) && converted.is_set_to(tensor)) return original.to(at::kDouble);
+        }
+        return tensor.to(at::kDouble);
+      });
+    }
+  });
+  jit::FoldFrozenConvBatchnorm(graph);
+  jit::FoldFrozenLinearBatchnorm(graph);
+  // The folded layers, and the pairs that could not be folded.
+  for_each_node(graph->block(), [&](jit::Node* node) {
+    if (const auto type = types.find(node); type != types.end())
+      change_operands(node, [&](const at::Tensor& tensor) { return tensor.to(type->second); });
+  });
+  jit::EliminateDeadCode(graph);
 }
 
 // A pattern's input must have its declared type, and one named `is_6` or `is_none` must be that constant.
@@ -67,7 +113,7 @@ void flatten(const c10::IValue& value, Stack& tensors) {
 
 extern "C" {
 
-// Loads onto a GPU, or for -1 the CPU, converts to `kind` unless that is -1, and freezes, which folds batch
+// Loads onto a GPU, or for -1 the CPU, converts to `kind` unless that is -1, freezes, and folds batch
 // norms. `has_state` says whether a call changes the model.
 Error tch_ops_script_load(const char* path, int32_t gpu, int32_t kind, bool channels_last,
                           jit::Module** result, bool* has_state) {
@@ -77,9 +123,12 @@ Error tch_ops_script_load(const char* path, int32_t gpu, int32_t kind, bool chan
     TORCH_CHECK(module.find_method("forward"), "it has no method `forward`");
     const auto type = static_cast<at::ScalarType>(kind);
     // Before freezing, which makes constants of the types that the model's code reads.
+    Conversions conversions;
     for (const c10::IValue& attribute : module.attributes()) {
-      if (kind >= 0 && attribute.isTensor() && attribute.toTensor().is_floating_point())
-        attribute.toTensor().set_data(attribute.toTensor().to(type));
+      if (kind < 0 || !attribute.isTensor() || !attribute.toTensor().is_floating_point()) continue;
+      const at::Tensor &variable = attribute.toTensor(), original = variable.detach();
+      variable.set_data(original.to(type));
+      if (variable.has_storage()) conversions.emplace_back(variable, original);
     }
     // Only a frozen model lacks this attribute.
     if (module.hasattr("training")) {
@@ -88,11 +137,13 @@ Error tch_ops_script_load(const char* path, int32_t gpu, int32_t kind, bool chan
       change_constants(*graph_of(module),
                        [&](jit::Node*, const at::Tensor& tensor) { return tensor.to(type); });
     }
-    module = jit::freeze(module);
+    module = jit::freeze(module, std::nullopt, /*optimize_numerics=*/false);
 
     auto graph = graph_of(module);
-    jit::RemoveTensorMutation(graph);
     jit::graph_rewrite_helper::replaceConvolutionWithAtenConv(graph);
+    fold_batch_norms(graph, conversions);
+    jit::OptimizeFrozenGraph(graph);
+    jit::RemoveTensorMutation(graph);
     change_constants(*graph, [&](jit::Node* node, const at::Tensor& tensor) {
       const auto& uses = node->output()->uses();
       if (!channels_last || tensor.dim() < 4 ||

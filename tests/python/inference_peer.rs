@@ -1,4 +1,4 @@
-//! `inference_peer MODEL INPUTS OUTPUTS [cuda] [double] [channels-last] [once]` serves `test_inference.py`.
+//! `inference_peer MODEL INPUTS OUTPUTS [cuda] [double | half] [channels-last] [once]` serves `test_inference.py`.
 //!
 //! It writes the results of an `InferenceModel`'s first call. Before that, unless `once`, four threads call the model six
 //! times each, on the inputs and on their halves in turn. On a GPU they share one pooled stream.
@@ -16,6 +16,7 @@ fn main() -> Result<()> {
     }
     let options = InferenceOptions::new(if has("cuda") { Device::Cuda(0) } else { Device::Cpu });
     let options = if has("double") { options.kind(Kind::Double) } else { options };
+    let options = if has("half") { options.kind(Kind::Half) } else { options };
     let model = InferenceModel::load(&arguments[0], options.channels_last(has("channels-last")))?;
     println!("{model}");
 

@@ -59,6 +59,46 @@ def test_a_resnet_keeps_its_logits_in_another_type_and_layout(form, mode, infer)
     assert rewrites == {"conv2d + relu": 9, "conv2d + residual + relu": 8, "conv2d": 3}
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "norm", "sides"),
+    [
+        (lambda: nn.Conv1d(8, 8, 1), nn.BatchNorm1d, [3]),
+        (lambda: nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d, [3, 3]),
+        (lambda: nn.Linear(8, 8), nn.BatchNorm1d, []),
+    ],
+    ids=["conv1d", "conv2d", "linear"],
+)
+def test_batch_norm_is_folded_before_the_weights_are_rounded(layer, norm, sides, is_traced, infer):
+    model, x = nn.Sequential(layer(), norm(8)), torch.randn(16, 8, *sides)
+    # In f16 this variance is infinite.
+    nn.init.normal_(model[0].weight, std=1000)
+    assert with_statistics(model, x)[1].running_var.min() > 65504
+    [got], _ = infer(torch.jit.trace(model, x) if is_traced else torch.jit.script(model), [x], "half", "once")
+    torch.testing.assert_close(got, model(x).half(), rtol=2e-3, atol=5e-3)
+
+
+class ReadsTypes(nn.Module):
+    """Its code names the weights' type and its own, and one batch norm cannot be folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Conv2d(4, 4, 1) for _ in range(3))
+        self.norm = nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        folded = self.norm(self.first(x.double().to(self.first.weight.dtype)))
+        shared = self.second(x)
+        return folded, self.norm(shared) + shared, F.conv2d(x.float(), self.third.weight.float())
+
+
+def test_a_models_code_sees_the_chosen_type(infer):
+    model, x = ReadsTypes(), torch.randn(2, 4, 5, 6)
+    got, _ = infer(torch.jit.script(with_statistics(model, x)), [x], "half", "once")
+    assert [y.dtype for y in got] == [torch.half, torch.half, torch.float]
+    torch.testing.assert_close(got, list(model(x)), rtol=1e-2, atol=2e-2, check_dtype=False)
+
+
 class Tricky(nn.Module):
     """Each pattern, and near misses of them."""
 
