@@ -1,4 +1,4 @@
-// Shifts, and the shift convolution at stride 1 with zero fill. `distances` is [channel][y, x].
+// Shifts, and the shift convolution with zero fill. `distances` is [channel][y, x].
 #pragma once
 
 #include "abi/epilogue.h"
@@ -30,10 +30,11 @@ struct MoveParams {
 };
 TCH_OPS_LAUNCHER(shift_move, MoveParams);
 
-// Both convolution kernels keep a table of the channels in shared memory.
+// The convolution kernels keep a table of the channels in shared memory.
 constexpr int kMaxChannels = 2048;
 
-// All are dense and aligned, the channels are whole vectors, and a sample has fewer than 2^29 elements.
+// At stride 1. All are dense and aligned, the channels are whole vectors, and a sample has fewer than 2^29
+// elements.
 struct NchwParams {
   const void* x;
   void *y, *weight;  // in wgrad: the output's gradient, and partial sums as [split][filter][channel]
@@ -53,7 +54,7 @@ TCH_OPS_LAUNCHER(shift_conv_nchw, NchwParams);
 // A tile has patches of this side, this many filters, and in wgrad this many channels.
 constexpr int kPatchSide = 8, kTileFilters = 256, kTileChannels = 128;
 
-// All are dense and aligned, and the channels and filters are whole vectors.
+// At stride 1. All are dense and aligned, and the channels and filters are whole vectors.
 struct NhwcParams {
   void* x;
   void *y, *weight;  // in wgrad: the output's gradient, and partial sums as [split][channel][filter]
@@ -65,5 +66,21 @@ struct NhwcParams {
   int32_t patches, tiles;
 };
 TCH_OPS_LAUNCHER(shift_conv_nhwc, NhwcParams);
+
+// Of a block.
+constexpr int kNarrowFilters = 64, kNarrowPixels = 32;
+
+// All are dense, and x has fewer than 2^31 elements.
+struct NarrowParams {
+  const void *x, *weight, *bias;
+  void* y;
+  const int64_t* distances;
+  Divisor plane, columns;  // of the result
+  uint32_t pixels;         // in one filter of the whole batch
+  int32_t height, width, stride_y, stride_x;
+  int32_t channels, filters, is_nhwc;
+  int32_t weight_has_vectors;  // of four channels
+};
+TCH_OPS_LAUNCHER(shift_conv_narrow, NarrowParams);
 
 }  // namespace tch_ops::shift

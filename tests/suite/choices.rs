@@ -161,7 +161,9 @@ const F32: Kind = Kind::Float;
 #[case(cases::batch_norm(&[64, 256, 56, 56], 1, "affine"), F32, false, Gpu::H100, &["batch-norm resident vector=4"])]
 #[case(cases::batch_norm(&[64, 256, 56, 56], 1, "affine"), BF16, true, Gpu::H100, &["batch-norm cooperative-columns vector=8"])]
 #[case(cases::batch_norm(&[64, 256, 56, 56], 1, "affine"), BF16, true, Gpu::A100, &["batch-norm columns vector=8"])]
-#[case(cases::shift_conv2d(&[16, 64, 32, 32], 16, 1, [2, 2], None), BF16, true, Gpu::H100, &["shift-conv gather", "conv implicit-gemm", "gemm gather"])]
+#[case(cases::shift_conv2d(&[16, 64, 32, 32], 16, 1, [2, 2], None), BF16, true, Gpu::H100, &["shift-conv narrow"])]
+#[case(cases::shift_conv2d(&[32, 344, 19, 19], 168, 1, [2, 2], None), BF16, false, Gpu::H100, &["shift-conv narrow"])]
+#[case(cases::shift_conv2d(&[128, 340, 38, 38], 96, 1, [1, 1], None), BF16, false, Gpu::H100, &["shift-conv gather", "conv implicit-gemm", "gemm gather"])]
 #[case(cases::shift_conv2d(&[64, 200, 14, 14], 320, 1, [1, 1], None), BF16, false, Gpu::H100, &["shift-conv moved", "shift", "conv implicit-gemm nhwc", "copy", "gemm wgmma", "copy"])]
 #[case(cases::shift_conv2d(&[64, 256, 56, 56], 256, 1, [1, 1], None), BF16, true, Gpu::H100, &["shift-conv wgmma"])]
 fn usual_layers_get_their_kernels(

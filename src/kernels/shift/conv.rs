@@ -1,5 +1,5 @@
-//! The shift convolution: `conv_nchw.cu` and `conv_nhwc.cu` of `csrc/kernels/shift` where they apply and pay, and
-//! otherwise a 1x1 convolution of the moved image, or a GEMM that gathers single elements.
+//! The shift convolution: the `conv_*.cu` of `csrc/kernels/shift` where they apply and pay, and otherwise a 1x1
+//! convolution of the moved image, or a GEMM that gathers single elements.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -15,9 +15,11 @@ use crate::kernels::gemm::{Index, Output, SplitK};
 use crate::kernels::sizes::{Alignment, TUNED_SMS, ceil_div, round_up, small};
 use crate::kernels::target::{Target, address};
 use crate::kernels::{Fusion, Machine};
+use crate::sys::abi::gemm::GATHER_TILE;
 use crate::sys::abi::index::Axis;
 use crate::sys::abi::shift::{
-    Divisor, Epilogue, MAX_CHANNELS, NchwParams, NhwcParams, PATCH_SIDE, TILE_CHANNELS, TILE_FILTERS,
+    Divisor, Epilogue, MAX_CHANNELS, NarrowParams, NchwParams, NhwcParams, PATCH_SIDE, TILE_CHANNELS,
+    TILE_FILTERS,
 };
 use crate::tensor::layout::Layout;
 
@@ -42,6 +44,7 @@ impl fmt::Display for ShiftConvProblem {
 enum ShiftConvConfig {
     Nchw(NchwParams),
     Nhwc(NhwcParams),
+    Narrow(NarrowParams),
     /// Moves the image first, and keeps only the pixels that the stride meets.
     Moved,
     Gather,
@@ -52,6 +55,7 @@ impl fmt::Display for ShiftConvConfig {
         match self {
             Self::Nchw(params) => write!(f, "shift-conv mma filters={}", 8 * params.n_tiles),
             Self::Nhwc(_) => f.write_str("shift-conv wgmma"),
+            Self::Narrow(_) => f.write_str("shift-conv narrow"),
             Self::Moved => f.write_str("shift-conv moved"),
             Self::Gather => f.write_str("shift-conv gather"),
         }
@@ -123,7 +127,18 @@ impl Problem for ShiftConvProblem {
         if gains_vectors && !is_moved_best {
             list.offer([ShiftConvConfig::Moved], "the GEMM then loads vectors");
         }
+        let needs = [
+            (self.pass == Pass::Forward && !self.has_border, "the forward pass, and zero fill"),
+            (self.machine.has_tensor_cores(), "halves or TF32"),
+            (widest <= MAX_CHANNELS, "at most 2,048 channels and filters"),
+            (batch * channels * height * width < 1 << 31, "fewer pixels"),
+        ];
+        let narrow = list.can_run("shift-conv narrow", needs).then(|| self.narrow());
+        let tiles = ceil_div(self.pixels(), GATHER_TILE) * ceil_div(filters, GATHER_TILE);
+        let (best, other) = if tiles < TUNED_SMS { (narrow, None) } else { (None, narrow) };
+        list.offer(best, "a GEMM's tiles would be too few to fill the card");
         list.offer([ShiftConvConfig::Gather], "it takes any geometry");
+        list.offer(other, "it is made for smaller results");
     }
 }
 
@@ -137,6 +152,31 @@ impl ShiftConvProblem {
         } else {
             0
         }
+    }
+
+    /// Of the result, in one filter of the whole batch.
+    fn pixels(&self) -> i64 {
+        let [batch, _, rows, columns] = self.geometry.output_sizes();
+        batch * rows * columns
+    }
+
+    fn narrow(&self) -> ShiftConvConfig {
+        let Geometry { channels, filters, axes: [down, across], layout, .. } = self.geometry;
+        let ([channels, filters], columns) = (small([channels, filters]), i64::from(across.outputs));
+        ShiftConvConfig::Narrow(NarrowParams {
+            plane: Divisor::new(i64::from(down.outputs) * columns),
+            columns: Divisor::new(columns),
+            pixels: self.pixels() as u32,
+            height: down.size,
+            width: across.size,
+            stride_y: down.stride,
+            stride_x: across.stride,
+            channels,
+            filters,
+            is_nhwc: (layout == Layout::ChannelsLast).into(),
+            weight_has_vectors: (channels % 4 == 0 && self.alignment == Alignment::FULL).into(),
+            ..Default::default()
+        })
     }
 
     fn nchw(&self, n_tiles: i64) -> ShiftConvConfig {
@@ -212,6 +252,9 @@ impl ShiftConvConfig {
                 Self::Nchw(params) => NchwParams { x, y, weight, bias, distances, ..params }.launch(target),
                 Self::Nhwc(params) => {
                     NhwcParams { x, y, weight, epilogue, distances, ..params }.launch(target)
+                }
+                Self::Narrow(params) => {
+                    NarrowParams { x, y, weight, bias, distances, ..params }.launch(target)
                 }
                 Self::Moved | Self::Gather => unreachable!("the GEMM has its own launcher"),
             }
@@ -293,6 +336,7 @@ pub fn wgrad(geometry: Geometry, shifts: Shifts, [x, grad, gradient]: [&Tensor; 
             return moved(geometry, shifts, &x).and_then(|(conv, x)| conv.wgrad(&x, &grad, gradient));
         }
         ShiftConvConfig::Gather => return conv.wgrad(&x, &grad, gradient),
+        ShiftConvConfig::Narrow(_) => unreachable!("it has only a forward pass"),
     };
     let split_k = SplitK::new(splits.into(), [1; 2], Output { m, n, batch: [0; 2] }, conv.machine.kind);
     // SAFETY: all are dense, with the geometry's sizes, and the partial sums are allocated for this config.

@@ -272,6 +272,7 @@ table! {
         shift_conv_odd = shift_conv2d(&[2, 37, 13, 15], 19, 1, [2, 1], None);
         shift_conv_stride = shift_conv2d(&[2, 72, 37, 23], 40, 2, [2, 3], None);
         shift_conv_stride_far = shift_conv2d(&[3, 12, 9, 12], 8, 5, [2, 2], None);
+        shift_conv_narrow = shift_conv2d(&[3, 172, 9, 7], 84, 2, [2, 1], None);
         shift_tiny_planes = shift(&[3, 20, 3, 2], 1, None);
         shift_odd_planes_border = shift(&[3, 12, 7, 7], 2, Some([1, 1]));
         shift_conv_border = shift_conv2d(&[2, 40, 12, 16], 24, 2, [1, 2], Some([1, 2]));
