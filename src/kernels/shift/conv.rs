@@ -127,6 +127,7 @@ impl Problem for ShiftConvProblem {
         if gains_vectors && !is_moved_best {
             list.offer([ShiftConvConfig::Moved], "the GEMM then loads vectors");
         }
+        list.offer([ShiftConvConfig::Gather], "it takes any geometry");
         let needs = [
             (self.pass == Pass::Forward && !self.has_border, "the forward pass, and zero fill"),
             (self.machine.has_tensor_cores(), "halves or TF32"),
@@ -135,10 +136,14 @@ impl Problem for ShiftConvProblem {
         ];
         let narrow = list.can_run("shift-conv narrow", needs).then(|| self.narrow());
         let tiles = ceil_div(self.pixels(), GATHER_TILE) * ceil_div(filters, GATHER_TILE);
-        let (best, other) = if tiles < TUNED_SMS { (narrow, None) } else { (None, narrow) };
-        list.offer(best, "a GEMM's tiles would be too few to fill the card");
-        list.offer([ShiftConvConfig::Gather], "it takes any geometry");
-        list.offer(other, "it is made for smaller results");
+        list.challenge(
+            narrow,
+            |best| matches!(best, ShiftConvConfig::Gather) && tiles < TUNED_SMS,
+            [
+                "a GEMM's tiles would be too few to fill the card",
+                "it is made for small results that would be gathered",
+            ],
+        );
     }
 }
 
