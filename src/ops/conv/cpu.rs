@@ -78,23 +78,31 @@ pub fn dgrad(
     Ok(grad.f_convolution(weight, None::<Tensor>, stride, padding, dilation, true, output_padding, groups)?)
 }
 
-/// libtorch's gradient of the weight.
-fn wgrad(tensors: [&Tensor; 3], window: Window, groups: i64) -> Result<Tensor> {
+/// libtorch's gradient of a weight of any rank. `lists` are the stride, the padding, the output padding and the dilation.
+pub fn wgrad(tensors: [&Tensor; 3], lists: [&[i64]; 4], is_transposed: bool, groups: i64) -> Result<Tensor> {
     // tch has no binding for it.
     static BACKWARD: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::convolution_backward"));
-    let [grad, x, weight] = tensors;
+    let ([grad, x, weight], [stride, padding, output_padding, dilation]) =
+        (tensors.map(Value::from), lists.map(Value::from));
+    let mut arguments = vec![grad, x, weight, Value::None, stride, padding, dilation];
+    arguments.extend([
+        is_transposed.into(),
+        output_padding,
+        groups.into(),
+        Value::Bools(vec![false, true, false]),
+    ]);
+    Ok(BACKWARD.as_ref().map_err(Clone::clone)?.call(&arguments)?[1].tensors()[0].shallow_clone())
+}
+
+fn wgrad_2d(tensors @ [grad, x, weight]: [&Tensor; 3], window: Window, groups: i64) -> Result<Tensor> {
+    let Window { stride, padding: padding @ [above, beside], dilation } = window;
     // Without AVX-512, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds.
-    if weight.size()[2..] == [1, 1] && window.stride != [1, 1] {
-        let Window { stride, padding: [above, beside], .. } = window;
+    if weight.size()[2..] == [1, 1] && stride != [1, 1] {
         let x = x.f_constant_pad_nd([beside, beside, above, above])?;
         let x = x.f_slice(2, 0, None, stride[0])?.f_slice(3, 0, None, stride[1])?;
-        return wgrad([grad, &x, weight], Window::default(), groups);
+        return wgrad_2d([grad, &x, weight], Window::default(), groups);
     }
-    let ([grad, x, weight], wanted) = (tensors.map(Value::from), Value::Bools(vec![false, true, false]));
-    let arguments =
-        window.among([grad, x, weight, Value::None], [false.into(), [0, 0].into(), groups.into(), wanted]);
-    let results = BACKWARD.as_ref().map_err(Clone::clone)?.call(&arguments)?;
-    Ok(results[1].tensors()[0].shallow_clone())
+    wgrad(tensors, [&stride, &padding, &[0, 0], &dilation], false, groups)
 }
 
 /// Cuts `0..count` into runs, as their start and length.
@@ -122,7 +130,7 @@ fn weight_gradient(conv: &ConvCall, geometry: &Geometry, grad: &Tensor) -> Resul
         let [grad, x] = [grad, conv.x].map(|tensor| widened(&tensor.f_narrow(0, first, count)?));
         let (grad, x) = (grad?, x?);
         if [rows, columns] == [height, width] {
-            let _ = total.f_add_(&wgrad([&grad, &x, &weight], conv.window, conv.groups)?)?;
+            let _ = total.f_add_(&wgrad_2d([&grad, &x, &weight], conv.window, conv.groups)?)?;
             continue;
         }
         for (down, across) in
@@ -135,7 +143,7 @@ fn weight_gradient(conv: &ConvCall, geometry: &Geometry, grad: &Tensor) -> Resul
                 grad.f_narrow(2, down.0, down.1)?.f_narrow(3, across.0, across.1)?,
             );
             let window = Window { padding: [0; 2], ..conv.window };
-            let _ = total.f_add_(&wgrad([&grad, &x, &weight], window, conv.groups)?)?;
+            let _ = total.f_add_(&wgrad_2d([&grad, &x, &weight], window, conv.groups)?)?;
         }
     }
     Ok(total)

@@ -1,15 +1,12 @@
 //! Convolutions of any rank on the CPU, by libtorch's own kernels.
 
-use std::sync::LazyLock;
-
 use tch::{Kind, Tensor};
 
 use super::check::ConvNdCall;
 use crate::Result;
-use crate::dispatch::{Handle, Value};
 use crate::kernels::Fusion;
 use crate::ops::conv::Gradients;
-use crate::ops::conv::cpu::{dgrad, end};
+use crate::ops::conv::cpu::{dgrad, end, wgrad};
 use crate::tensor::check::widened_for_sum;
 
 /// A copy for libtorch's kernels, which add no more than a group's products in each result.
@@ -36,32 +33,33 @@ pub fn forward(conv: &ConvNdCall, fusion: Fusion, y: &mut Tensor) -> Result<()> 
 }
 
 pub fn backward(conv: &ConvNdCall, grad: &Tensor, [by_x, by_weight, by_bias]: Gradients) -> Result<()> {
-    // tch has no binding for it.
-    static BACKWARD: LazyLock<Result<Handle>> = LazyLock::new(|| Handle::find("aten::convolution_backward"));
-    let in_f64 = |tensor: &Tensor| Ok(tensor.f_to_kind(Kind::Double)?.f_contiguous()?);
-    for (index, gradient) in [by_x, by_weight].into_iter().enumerate() {
-        let Some(mut gradient) = gradient else { continue };
-        if index == 0 && !conv.is_transposed {
-            let ([stride, padding, _, dilation], sides) = (conv.lists(), &conv.x.size()[2..]);
-            let tensors = [&wide(conv, grad)?, &wide(conv, conv.weight)?];
-            gradient.f_copy_(&dgrad(tensors, sides, [&stride, &padding, &dilation], conv.groups)?)?;
-            continue;
-        }
-        // The weight's sums over all pixels.
-        let own = |tensor| if index == 0 { wide(conv, tensor) } else { in_f64(tensor) };
-        let [stride, padding, output_padding, dilation] = conv.lists().map(|list| Value::from(&list[..]));
-        let mut arguments =
-            vec![own(grad)?.into(), own(&conv.x)?.into(), own(conv.weight)?.into(), Value::None];
-        arguments.extend([
-            stride,
-            padding,
-            dilation,
-            conv.is_transposed.into(),
-            output_padding,
-            conv.groups.into(),
-        ]);
-        arguments.push(Value::Bools(vec![index == 0, index == 1, false]));
-        gradient.f_copy_(&BACKWARD.as_ref().map_err(Clone::clone)?.call(&arguments)?[index].tensors()[0])?;
+    let lists = conv.lists();
+    let lists @ [stride, padding, _, dilation] = lists.each_ref().map(Vec::as_slice);
+    if let Some(mut by_x) = by_x {
+        let (grad, weight, sides) = (wide(conv, grad)?, wide(conv, conv.weight)?, &conv.x.size()[2..]);
+        let gradient = if conv.is_transposed {
+            let all = grad.f_convolution(
+                &weight,
+                None::<Tensor>,
+                stride,
+                padding,
+                dilation,
+                false,
+                [0],
+                conv.groups,
+            )?;
+            // An output padding of a stride or more leaves room for further windows.
+            (2..).zip(sides).try_fold(all, |all, (axis, &side)| all.f_narrow(axis, 0, side))?
+        } else {
+            dgrad([&grad, &weight], sides, [stride, padding, dilation], conv.groups)?
+        };
+        by_x.f_copy_(&gradient)?;
+    }
+    if let Some(mut by_weight) = by_weight {
+        // It sums over all pixels.
+        let [grad, x, weight] =
+            [grad, &conv.x, conv.weight].map(|tensor| tensor.f_to_kind(Kind::Double)?.f_contiguous());
+        by_weight.f_copy_(&wgrad([&grad?, &x?, &weight?], lists, conv.is_transposed, conv.groups)?)?;
     }
     let sum = || grad.f_sum_dim_intlist(&all_but_channels(grad)[..], false, Kind::Double);
     Ok(by_bias.map_or(Ok(()), |mut by_bias| by_bias.f_copy_(&sum()?))?)
