@@ -167,6 +167,7 @@ fn each_config_is_exact_over_many_tiles(#[case] mnk: [i64; 3]) {
 #[case::line(cases::conv(&[40, 3, 4104], 3, geometry(&[[5, 1, 2, 1]], 3), "bias"))]
 #[case::stride_7(cases::depthwise_same(&[60, 40, 29, 30], [7, 7], [2, 2]))]
 #[case::phases(cases::conv2d_same(&[40, 72, 27, 43], 72, 3, 2, 1))]
+#[case::odd_planes(cases::conv2d_same(&[70, 100, 19, 19], 140, 1, 1, 1))]
 #[case::upsampling(cases::conv_transpose(&[30, 72, 27, 43], 32, geometry(&[[2, 2, 0, 1]; 2], 1), true))]
 #[cfg_attr(not(has_gpu), ignore = "needs a GPU")]
 fn each_config_of_a_convolution_is_exact_over_many_tiles(#[case] case: Case) {

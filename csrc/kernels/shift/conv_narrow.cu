@@ -1,12 +1,11 @@
-// The shift convolution's forward pass for small results, with zero fill, at any stride and in
+// The shift convolution's forward pass for small results or few filters, with zero fill, at any stride and in
 // either layout. Its blocks are small and their warps split K, so many loads are in flight without scratch.
 //
 // Tile:   A block has 64 filters (M) and 32 pixels (N). Its four warps take K tiles of 16 channels in turn.
 // Loads:  Each lane its own fragments, through L1: single elements of the image, and vectors of the weight.
 // Math:   mma.sync.
 // Shared: The channels' distances, and each warp's sums of 16 filters at a time.
-// Bound:  By design the latency of the loads on small layers, and the lines of L1 that they touch on large
-//         ones.
+// Bound:  The latency of the loads: a small layer fills about a tenth of the card's warps.
 #include "abi/shift.h"
 #include "common/launch.cuh"
 #include "common/shift.cuh"

@@ -110,8 +110,9 @@ impl Problem for ConvProblem {
             );
         }
         let has_tma = self.machine.has_wgmma_for(self.channels * taps) && self.shift_border.is_none();
-        let takes_nchw =
-            is_pointwise && is_whole(i64::from(self.axes[0].size) * i64::from(self.axes[1].size));
+        // `gemm padded` takes odd planes with one copy, but each sample starts a tile, so small ones waste most.
+        let plane = i64::from(self.axes[0].size) * i64::from(self.axes[1].size);
+        let takes_nchw = is_pointwise && (is_whole(plane) || plane > 256);
         if self.layout == Layout::Contiguous && has_tma && has_vectors && !takes_nchw && !is_narrow {
             list.offer(
                 [ConvConfig::ImplicitGemm(Layout::ChannelsLast)],

@@ -72,6 +72,14 @@ impl Index {
         }))
     }
 
+    /// The same digits, dense within each `run` of steps, and with the runs `pitch` apart.
+    pub(super) fn in_runs(self, run: i64, pitch: i64) -> Self {
+        Self(self.dense(1).0.map(|digit| match digit.stride / run {
+            0 => digit,
+            runs => Digit::new(digit.size, runs * pitch),
+        }))
+    }
+
     /// With strides that include the steps through an image of these strides.
     pub(super) fn through(self, image: [i64; 2]) -> Self {
         Self(self.0.map(|digit| Digit {

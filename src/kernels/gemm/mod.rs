@@ -20,12 +20,14 @@ use gather::GatherConfig;
 pub use index::{Digit, Index};
 use k_major::KMajorConfig;
 pub use matmul::{best_config, matmul};
+pub use padded::NARROWEST_PADDED;
 use padded::PaddedConfig;
 use plain::{PlainConfig, PlainProblem};
 pub use problem::{GemmProblem, Image, Operand, Output};
 use skinny::SkinnyConfig;
 pub use split_k::SplitK;
 use tch::Tensor;
+pub use wgmma::SHORTEST_RUN;
 use wgmma::WgmmaConfig;
 
 use super::choice::{Configs, Problem, choose};
@@ -155,7 +157,7 @@ impl Problem for GemmProblem {
         );
         let has_tma = self.offer_wgmma(list);
         let [m, n, _] = self.mnk();
-        let pads = !has_tma && m.min(n) >= 16;
+        let pads = !has_tma && m.min(n) >= NARROWEST_PADDED;
         // `small` has no tensor cores.
         let is_padded_first =
             pads && self.machine.has_tensor_cores() && m.min(n) >= 64 && self.products() > 1 << 23;
@@ -178,7 +180,7 @@ impl Problem for GemmProblem {
                 reason,
             );
         }
-        if !(0..2).any(|operand| k_major::pays(self, operand)) {
+        if plain.is_some() && !(0..2).any(|operand| k_major::pays(self, operand)) {
             list.offer(k_major(|_, _| true), "it is made for larger matrices");
         }
         if !is_skinny_best {

@@ -1,11 +1,14 @@
 //! Copies the operands that TMA cannot address by `csrc/kernels/gemm/pad.cu`, and poses the GEMM of the copies.
 
-use super::wgmma::WgmmaConfig;
-use super::{GemmData, GemmProblem, Operand};
+use super::wgmma::{SHORTEST_RUN, WgmmaConfig};
+use super::{Digit, GemmData, GemmProblem, Index, Operand};
 use crate::Result;
 use crate::kernels::sizes::{ceil_div, round_up};
 use crate::kernels::target::{address, scratch};
 use crate::sys::abi::plain_gemm::{Divisor, PAD_RUN, PadParams};
+
+/// A smaller M or N does not repay the copies.
+pub const NARROWEST_PADDED: i64 = 16;
 
 pub struct PaddedConfig {
     /// For `a` and `b`: the copy without its addresses, and its elements.
@@ -15,33 +18,39 @@ pub struct PaddedConfig {
 
 /// Makes `operand` describe its copy, if it needs one.
 fn pad(problem: &GemmProblem, operand: &mut Operand, offset: i64) -> Option<(PadParams, i64)> {
-    let (mn, k, vector) = (operand.mn.single()?, operand.k.single()?, problem.machine.vector());
+    let vector = problem.machine.vector();
     let is_k_major = operand.k.spacing() <= operand.mn.spacing();
-    let [along, across] = if is_k_major { [k, mn] } else { [mn, k] };
-    let strides = [along.stride, across.stride, operand.batch[0], operand.batch[1]];
+    let [line_index, other_index] =
+        if is_k_major { [&mut operand.k, &mut operand.mn] } else { [&mut operand.mn, &mut operand.k] };
+    let (Index([along, samples, rest]), across) = (line_index.merged(), other_index.single()?);
+    // A broadcast axis stays so.
+    let [inner, outer] = [0, 1]
+        .map(|i| Digit::new(if operand.batch[i] == 0 { 1 } else { problem.batch[i] }, operand.batch[i]));
+    // The pixels of NCHW lie in a line for each sample. The copy takes those as its outer batch axis.
+    let has_samples = samples.size > 1;
+    if has_samples && (rest.size > 1 || problem.batch[1] > 1 || along.size < SHORTEST_RUN) {
+        return None;
+    }
+    let outermost = if has_samples { samples } else { outer };
+    let strides = [along, across, inner, outermost].map(|digit| digit.stride);
     let is_aligned =
         offset == 0 && along.stride == 1 && strides[1..].iter().all(|stride| stride % vector == 0);
-    // A broadcast axis stays so.
-    let batch = [0, 1].map(|i| if operand.batch[i] == 0 { 1 } else { problem.batch[i] });
-    let (runs, lines) = (ceil_div(along.size, PAD_RUN), across.size * batch[0] * batch[1]);
+    let (runs, lines) = (ceil_div(along.size, PAD_RUN), across.size * inner.size * outermost.size);
     if is_aligned && across.stride > 0 || operand.image.is_some() || runs.saturating_mul(lines) >= 1 << 31 {
         return None;
     }
     // Whole sectors.
     let pitch = round_up(along.size, 2 * vector);
-    let [k_stride, mn_stride] = if is_k_major { [1, pitch] } else { [pitch, 1] };
-    (operand.k, operand.mn) = (operand.k.dense(k_stride), operand.mn.dense(mn_stride));
-    operand.batch = [
-        across.size * pitch * i64::from(batch[0] > 1),
-        across.size * pitch * batch[0] * i64::from(batch[1] > 1),
-    ];
+    let [inner_stride, outer_stride] = [across.size * pitch, across.size * pitch * inner.size];
+    (*line_index, *other_index) = (line_index.in_runs(along.size, outer_stride), other_index.dense(pitch));
+    operand.batch = [inner_stride * i64::from(inner.size > 1), outer_stride * i64::from(outer.size > 1)];
     let params = PadParams {
         strides,
         length: along.size,
         pitch,
         runs: Divisor::new(runs),
         lines: Divisor::new(across.size),
-        batch_across: Divisor::new(batch[0]),
+        batch_across: Divisor::new(inner.size),
         tasks: (runs * lines) as u32,
         ..Default::default()
     };

@@ -11,7 +11,7 @@ use crate::dispatch::Dim;
 use crate::kernels::choice::{Configs, Problem, choose};
 use crate::kernels::conv::{Conv, Geometry, Pass, Shifts};
 use crate::kernels::copy::arranged;
-use crate::kernels::gemm::{Index, Output, SplitK};
+use crate::kernels::gemm::{Index, NARROWEST_PADDED, Output, SHORTEST_RUN, SplitK};
 use crate::kernels::sizes::{Alignment, TUNED_SMS, ceil_div, round_up, small};
 use crate::kernels::target::{Target, address};
 use crate::kernels::{Fusion, Machine};
@@ -127,6 +127,16 @@ impl Problem for ShiftConvProblem {
         if gains_vectors && !is_moved_best {
             list.offer([ShiftConvConfig::Moved], "the GEMM then loads vectors");
         }
+        // `gemm padded` copies odd planes once more, which a layer that narrows the image does not repay.
+        let is_padded = can_move
+            && !gains_vectors
+            && self.machine.has_wgmma_for(channels)
+            && height * width >= SHORTEST_RUN
+            && channels.min(filters) >= NARROWEST_PADDED
+            && channels <= 2 * filters;
+        if is_padded {
+            list.offer([ShiftConvConfig::Moved], "wgmma repays a pass over the image and a padded copy");
+        }
         list.offer([ShiftConvConfig::Gather], "it takes any geometry");
         let needs = [
             (self.pass == Pass::Forward && !self.has_border, "the forward pass, and zero fill"),
@@ -138,10 +148,13 @@ impl Problem for ShiftConvProblem {
         let tiles = ceil_div(self.pixels(), GATHER_TILE) * ceil_div(filters, GATHER_TILE);
         list.challenge(
             narrow,
-            |best| matches!(best, ShiftConvConfig::Gather) && tiles < TUNED_SMS,
+            |best| match best {
+                ShiftConvConfig::Gather => tiles < TUNED_SMS || filters <= GATHER_TILE / 2,
+                _ => is_padded && tiles < TUNED_SMS,
+            },
             [
-                "a GEMM's tiles would be too few to fill the card",
-                "it is made for small results that would be gathered",
+                "a GEMM's tiles would be half empty, or too few to fill the card",
+                "it is made for small or narrow results that would be gathered or padded",
             ],
         );
     }

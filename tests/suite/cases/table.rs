@@ -144,6 +144,8 @@ table! {
         batch_norm_rank_9 = batch_norm(&[2, 3, 2, 2, 2, 2, 2, 2, 2], 1, "affine");
         batch_norm_act_7 = batch_norm_act(&[37, 24, 7, 7], 1, "affine silu");
         conv_wide_gelu = conv(&[2, 72, 9, 16], 136, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu");
+        conv_odd_planes_gelu = conv(&[3, 44, 9, 11], 77, geometry(&[[1, 1, 0, 1]; 2], 1), "bias residual gelu");
+        conv_odd_planes_groups = conv(&[3, 72, 7, 10], 38, geometry(&[[1, 1, 0, 1]; 2], 2), "relu");
         conv_dense_relu6 = conv(&[2, 40, 11, 13], 75, geometry(&[[3, 1, 1, 1], [2, 1, 0, 1]], 1), "bias residual relu6");
         conv_halo_silu = conv(&[2, 88, 11, 13], 24, geometry(&[[2, 1, 2, 3], [3, 1, 0, 1]], 1), "bias residual silu");
         conv_groups_hardswish = conv(&[2, 32, 9, 12], 32, geometry(&[[3, 2, 1, 1]; 2], 4), "bias hardswish");
@@ -153,6 +155,7 @@ table! {
         conv_3d_vectors = conv(&[2, 16, 4, 5, 6], 16, geometry(&[[3, 1, 1, 1]; 3], 2), "bias residual relu");
         conv_3d_flat = conv(&[2, 8, 3, 5, 6], 8, geometry(&[[1, 1, 0, 1], [3, 1, 1, 1], [3, 1, 1, 1]], 1), "silu");
         conv_batch_norm_dense = conv_batch_norm(&[3, 64, 11, 9], 104, geometry(&[[3, 1, 1, 1]; 2], 1), "affine residual");
+        conv_batch_norm_odd_planes = conv_batch_norm(&[3, 132, 9, 7], 22, geometry(&[[1, 1, 0, 1]; 2], 1), "affine residual");
         conv_batch_norm_depthwise = conv_batch_norm(&[3, 70, 9, 15], 70, geometry(&[[3, 1, 1, 1], [3, 1, 2, 2]], 70), "affine silu");
         conv_batch_norm_depthwise_5 = conv_batch_norm(&[3, 12, 9, 15], 12, geometry(&[[5, 1, 2, 1]; 2], 12), "affine");
         conv_batch_norm_depthwise_strided = conv_batch_norm(&[3, 132, 9, 15], 132, geometry(&[[3, 2, 1, 1]; 2], 132), "affine silu");

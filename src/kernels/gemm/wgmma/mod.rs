@@ -17,6 +17,9 @@ use crate::sys::abi::gemm::{
     Divisor, LINE_BYTES, Matrix, PIPELINE_BYTES, Tf32x3Params, TileSchedule, WgmmaParams,
 };
 
+/// Shorter runs of an index would leave the tiles that each one starts mostly empty.
+pub const SHORTEST_RUN: i64 = 32;
+
 /// Without images, an M that lies in runs, such as the pixels of each sample, becomes a batch of GEMMs. Where
 /// only the output has runs, its stores follow them, and the tiles stay full.
 fn with_even_m(problem: &GemmProblem) -> GemmProblem {
@@ -27,7 +30,7 @@ fn with_even_m(problem: &GemmProblem) -> GemmProblem {
     if problem.a.image.is_none() && problem.batch[1] == 1 && problem.bias_strides[2] == 0 && !stores_follow {
         let [Index([a, a_runs, rest]), Index([out, out_runs, _])] =
             Index::merged_alike([problem.a.mn, problem.out.m]);
-        if a.size >= 32 && rest.size == 1 {
+        if a.size >= SHORTEST_RUN && rest.size == 1 {
             (even.a.mn, even.out.m) = (Index::plain(a.size, a.stride), Index::plain(out.size, out.stride));
             (even.batch[1], even.a.batch[1], even.b.batch[1], even.out.batch[1]) =
                 (a_runs.size, a_runs.stride, 0, out_runs.stride);
