@@ -103,6 +103,8 @@ FORMS = {
     "pyramid": (with_pyramid, WORDS),
     "Pillow": (by_pillow, BYTES),
 }
+# tifffile writes these through imagecodecs, which a machine that runs a pack may lack.
+NEED_IMAGECODECS = {"lzw", "zstd", "packbits", "float predictor", "tiles", "flat tiles"}
 
 
 def pages(path):
@@ -112,6 +114,8 @@ def pages(path):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_clean_values(form, apply, tmp_path):
+    if form in NEED_IMAGECODECS:
+        pytest.importorskip("imagecodecs")
     save, expected = FORMS[form]
     save(tmp_path / "in.tif")
     np.testing.assert_array_equal(pages(apply(tmp_path / "in.tif", "--unscaled")), expected)
@@ -123,6 +127,7 @@ def test_the_example_scales_integers(apply, tmp_path):
 
 
 def test_jpeg_colours_are_rgb(apply, tmp_path):
+    pytest.importorskip("imagecodecs")
     smooth = np.stack(np.meshgrid(np.arange(32) * 2, np.arange(32) * 3) + (np.full((32, 32), 200),), -1).astype("u1")
     tifffile.imwrite(tmp_path / "in.tif", smooth, compression="jpeg")
     result = apply(tmp_path / "in.tif", "--unscaled", network=mixer(tmp_path / "rgb.safetensors", np.eye(3)))
