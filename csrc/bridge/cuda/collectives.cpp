@@ -33,7 +33,9 @@ Error tch_ops_group_join(const Rendezvous* at, Group** group) {
     options->timeout = timeout;
     // Otherwise libtorch's watchdog ends the process. Ours gives an error, and watches graphs too.
     c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2");
-    // After a failure it sleeps five times this long for debugging dumps, and holds up the group meanwhile.
+    // Its monitor follows a dump with a sleep of minutes, which freeing the group would wait for.
+    c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/false);
+    // After a failure the watchdog sleeps up to five times this long, dump or not, and holds up the group.
     c10::utils::set_env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000", /*overwrite=*/false);
     *group = new Group(c10::make_intrusive<c10d::ProcessGroupNCCL>(store, at->rank, at->size, options));
   });

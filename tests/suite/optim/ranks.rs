@@ -24,6 +24,8 @@ fn as_two_ranks(timeout: u64) -> Option<ProcessGroup> {
         command.args(["--include-ignored", "--exact", &name]);
         command.envs([("RANK", rank), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "2"), ("NCCL_HOSTID", rank)]);
         command.envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port), ("NCCL_SOCKET_IFNAME", "lo")]);
+        // If dumps were on, libtorch's monitor would mostly see a failure before the abort, and sleep a minute.
+        command.envs([("TORCH_NCCL_COORD_CHECK_MILSEC", "1"), ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", "60")]);
         let output = command.envs([("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "Socket")]).output().unwrap();
         let log = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && (rank == "1" || log.contains(" 1 passed")), "rank {rank}: {log}");
