@@ -13,6 +13,7 @@ fn header() -> String {
     let files = [
         include_str!("../../../csrc/abi/index.h"),
         include_str!("../../../csrc/abi/strided.h"),
+        include_str!("../../../csrc/ptx/grid_dependency.cuh"),
         include_str!("../../../csrc/kernels/elementwise/loop.cuh"),
     ];
     let lines = files.iter().flat_map(|file| file.split_inclusive('\n'));
@@ -80,6 +81,8 @@ struct Formula {{
 {body}  }}
 }};
 extern "C" __global__ __launch_bounds__(kThreads) void map(const __grid_constant__ Call<{}> call) {{
+  // It is launched after all that came before has ended, and so has nothing to await.
+  tch_ops::let_next_kernel_start();
   run<Formula, scalar_t, acc_t, {}>(call);
 }}"#,
             inputs.len(),

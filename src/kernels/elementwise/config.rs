@@ -157,11 +157,13 @@ impl ElementwiseProblem {
         }
         let [kept, reduced] = [kept, reduced].map(|axes| Axes::new(axes.iter().map(|axis| axis.size)));
 
+        // Then latency bounds it, so a thread takes few steps. On an H100 four cost as much as a second launch.
+        let is_small = kept.count.saturating_mul(reduced.count) <= 1 << 16;
         let (keepers, sharers) = if reduces_fastest {
             let sharers = next_power_of_two(reduced.count).min(THREADS);
             (THREADS / sharers, sharers)
         } else {
-            let most = THREADS / reduced.count.min(8);
+            let most = THREADS / reduced.count.min(if is_small { 64 } else { 8 });
             let keepers = ceil_div(kept.count, ceil_div(kept.count, most));
             (keepers, (THREADS / keepers).min(reduced.count))
         };
@@ -172,6 +174,8 @@ impl ElementwiseProblem {
             1
         } else if reduces_fastest {
             8
+        } else if is_small {
+            4
         } else {
             16
         };
