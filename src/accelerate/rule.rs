@@ -64,13 +64,17 @@ fn parse(text: &str) -> Vec<Region<'_>> {
 
 static REGIONS: LazyLock<Vec<Region>> = LazyLock::new(|| parse(include_str!("rule.txt")));
 
+/// Whether narrow margins hold on it.
+pub fn is_measured(card: &Card) -> bool {
+    card.has_wgmma != 0 && i64::from(card.sms) == TUNED_SMS
+}
+
 fn judge_by(regions: &[Region], problem: &Problem, pass: Pass, card: &Card) -> (bool, String) {
-    let is_measured = card.has_wgmma != 0 && i64::from(card.sms) == TUNED_SMS;
     let is_wide =
         regions.iter().filter(|region| region.holds(problem, pass)).map(|region| region.is_wide).max();
     let (is_ours, reason) = match is_wide {
         Some(true) => (true, "faster by a wide margin on such layers"),
-        Some(false) if is_measured => (true, "faster on such layers"),
+        Some(false) if is_measured(card) => (true, "faster on such layers"),
         Some(false) => (false, "its margin is too narrow for a card that has not been measured"),
         None => (false, "not known to be faster on such layers"),
     };

@@ -204,6 +204,12 @@ impl Args {
         arguments.flat_map(|(name, value)| value.tensors().iter().map(move |tensor| (name.as_str(), tensor)))
     }
 
+    /// These arguments, for a call of another operator. None is a list of tensors.
+    pub(crate) fn copies(&self, names: &[&str]) -> Result<Vec<Value>> {
+        let copy = |value: &Value| value.tensors().first().map_or_else(|| value.plain_copy(), Value::from);
+        names.iter().map(|name| self.value(name).map(copy)).collect()
+    }
+
     /// Keeps a pointer from reaching a kernel of another device.
     pub(crate) fn check_one_device(&self, cpu_scalars: bool) -> Result<()> {
         // tch calls the Meta device Mps.

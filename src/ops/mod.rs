@@ -93,6 +93,7 @@ operators! {
     norms::WithStatistics<true>,
     norms::Gradients<false>,
     norms::Gradients<true>,
+    norms::after_depthwise::AfterDepthwise,
     im2col::Im2col,
     im2col::Im2colOut,
     im2col::Col2im,

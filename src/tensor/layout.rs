@@ -9,6 +9,11 @@ use crate::Result;
 use crate::dispatch::{Dim, empty, empty_in_order, sizes, steps};
 use crate::sys::ffi;
 
+/// Whether it is neither sparse nor opaque. Compressed sparse tensors have no strides to ask for.
+pub fn is_strided(tensor: &Tensor) -> bool {
+    !tensor.is_sparse() && !tensor.is_mkldnn() && steps(tensor).is_ok()
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Layout {
     Contiguous,

@@ -56,7 +56,7 @@ def test_a_resnet_keeps_its_logits_in_another_type_and_layout(form, mode, infer)
     [got], rewrites = infer(script, [x], "double", "channels-last", *["once"] * (form != "scripted"))
     tolerance = 1e-4 if form == "frozen" else 1e-9
     torch.testing.assert_close(got, model.eval().double()(x.double()), rtol=0, atol=tolerance)
-    assert rewrites == {"conv2d + relu": 9, "conv2d + residual + relu": 8, "conv2d": 3}
+    assert rewrites == {"conv2d + relu": 9, "conv2d + residual + relu": 8, "conv2d": 3, "adaptive_avg_pool2d": 1}
 
 
 @pytest.mark.parametrize("is_traced", [False, True])
@@ -169,7 +169,7 @@ def test_elementwise_chains_keep_their_meaning(layout, mode, infer):
     model, inputs = Gates(), [torch.rand(2, 4, 5, 6) * 2 - 1, torch.randint(3, (5, 1))]
     got, rewrites = infer(torch.jit.script(model), inputs, "once", *layout)
     torch.testing.assert_close(got, sorted_like_files(tree_leaves(model(*inputs))), check_stride=False)
-    assert rewrites == {"sigmoid gate": 6, "hardsigmoid gate": 2, "scale + residual": 5}
+    assert rewrites == {"sigmoid gate": 6, "hardsigmoid gate": 2, "scale + residual": 5, "mean": 1}
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_elementwise_chains_keep_their_meaning(layout, mode, infer):
         ("efficientnet_b0", "sigmoid gate", 16),
         ("mobilenet_v3_small", "hardsigmoid gate", 9),
         ("densenet121", "batch_norm + relu", 62),
-        ("convnext_tiny", "layer_norm", 23),
+        ("convnext_tiny", "conv2d + layer_norm", 19),
     ],
 )
 def test_gates_and_norms_keep_a_networks_logits(name, form, count, mode, infer):
@@ -225,6 +225,92 @@ def test_norms_keep_their_meaning(is_traced, layout, mode, infer):
     endings = ["relu", "relu6", "residual", "residual + silu"]
     forms = [*(f"batch_norm + {ending}" for ending in endings), "group_norm + silu", "group_norm"]
     assert rewrites == dict.fromkeys(forms, 1) | {"layer_norm": 2}
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [([], 1e-4), (["half"], 1e-2)], ids=["f32", "f16"])
+def test_a_convnext_keeps_its_logits_in_the_types_of_the_fused_kernel(kind, tolerance, mode, infer):
+    model, x = torchvision.models.convnext_tiny(layer_scale=0.2).eval(), torch.randn(1, 3, 72, 96)
+    # Without it, the first norm would give a halved input the same logits.
+    nn.init.normal_(model.features[0][0].bias, std=0.1)
+    [got], rewrites = infer(torch.jit.script(model), [x], "channels-last", *kind)
+    torch.testing.assert_close(got, model.double()(x.double()), rtol=0, atol=tolerance, check_dtype=False)
+    assert rewrites["conv2d + layer_norm"] == 19
+
+
+class ConvNorms(nn.Module):
+    """What the fused kernel takes, what is left to the two operators, and a near miss. Each side is 8."""
+
+    def __init__(self):
+        super().__init__()
+        forms = [(7, 1, 3, 1, 8), (3, 1, 0, 1, 8), (3, 2, 1, 1, 8), (3, 1, 2, 2, 8), (9, 1, 4, 1, 8), (3, 1, 1, 1, 1)]
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, *form) for form in forms)
+        self.conv, self.norm = nn.Conv2d(8, 8, 5, padding=2, groups=8, bias=False), nn.LayerNorm(8, eps=0.1)
+        for parameter in self.norm.parameters():
+            nn.init.uniform_(parameter, 0.5, 2)
+
+    def forward(self, x):
+        results = [self.norm(conv(x).permute(0, 2, 3, 1)).view(-1) for conv in self.convs]
+        shared = self.conv(x * 6)
+        return results + [
+            F.layer_norm(self.conv(x).permute(0, 2, 3, 1), [8]),
+            self.norm(self.conv(x * 2).permute(0, 3, 2, 1)),
+            self.norm(self.conv(x * 3).permute(0, 1, 3, 2)),
+            F.layer_norm(self.conv(x * 4).permute(0, 2, 3, 1), [8, 8]),
+            self.norm(self.conv(x[0]).permute(1, 2, 0)),
+            self.norm(self.conv(x[:0]).permute(0, 2, 3, 1)),
+            self.norm(shared.permute(0, 2, 3, 1)) * shared,
+        ]
+
+
+@pytest.mark.parametrize("layout", [[], ["channels-last"]], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_convolution_with_its_layer_norm_keeps_its_meaning(is_traced, layout, mode, infer):
+    model, x = ConvNorms().eval(), torch.randn(2, 8, 8, 8)
+    got, rewrites = infer(torch.jit.trace(model, x) if is_traced else torch.jit.script(model), [x], "once", *layout)
+    torch.testing.assert_close(got, sorted_like_files(model(x)), rtol=1e-4, atol=1e-4)
+    # A trace has a squeeze after the convolution without a batch.
+    assert rewrites["conv2d + layer_norm"] == 12 - is_traced
+
+
+class Means(nn.Module):
+    """Over the pixels in each spelling, calls that are left to libtorch, and near misses."""
+
+    def forward(self, x):
+        ours = [x.mean((2, 3)), x.mean((-1, -2), keepdim=True), F.adaptive_avg_pool2d(x, 1)]
+        ours += [x[:, 1:, ::2].mean((3, 2)), F.adaptive_avg_pool2d(x.contiguous(), (1, 1))]
+        odd = [
+            x.mean((1, 2)),
+            x[None].mean((2, 3)),
+            x[:0].mean((2, 3)),
+            F.adaptive_avg_pool2d(x, (2, 1)),
+            F.adaptive_avg_pool2d(x[0], 1),
+            torch.complex(x, x * 2).mean((2, 3)).imag,
+        ]
+        strides = torch.tensor([y.stride()[-1] for y in ours])
+        return ours + odd + [strides, x.mean((2, 3), dtype=torch.double), x.mean()]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+def test_means_keep_their_values_and_strides(layout, mode, infer):
+    model, x = Means(), torch.randn(2, 8, 5, 6)
+    got, rewrites = infer(torch.jit.script(model), [x], "once", *["channels-last"] * (layout == torch.channels_last))
+    torch.testing.assert_close(got, sorted_like_files(model(x.to(memory_format=layout))))
+    assert rewrites == {"mean": 7, "adaptive_avg_pool2d": 4}
+
+
+class OtherTensors(nn.Conv2d):
+    def forward(self, x):
+        whole, opaque = torch.quantize_per_tensor(x.cpu(), 0.1, 30, torch.quint8), x.cpu().to_mkldnn()
+        pooled = [F.adaptive_avg_pool2d(whole, 1), whole.mean((2, 3))]
+        others = [F.adaptive_avg_pool2d(opaque, 1), opaque * opaque.sigmoid(), F.conv2d(opaque, self.weight.cpu())]
+        return [y.dequantize() for y in pooled] + [y.to_dense() for y in others]
+
+
+def test_quantized_and_mkldnn_tensors_are_left_to_libtorch(mode, infer):
+    model, x = OtherTensors(8, 8, 1), torch.randn(2, 8, 5, 6)
+    got, rewrites = infer(torch.jit.script(model), [x], "once")
+    torch.testing.assert_close(got, model(x))
+    assert rewrites == {"mean": 1, "adaptive_avg_pool2d": 2, "sigmoid gate": 1, "conv2d": 1}
 
 
 class AddsFirst(nn.Conv2d):

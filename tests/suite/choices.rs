@@ -11,6 +11,7 @@ use tch_ops::inspect::{Choice, Explanation, Gpu, Inspector, compiled_kernels};
 use crate::cases::{self, Case, rows};
 use crate::configs::{both_passes, layouts, with_each_config};
 use crate::generic::{arranged, channels_last};
+use crate::ops::depthwise_layer_norm;
 use crate::support::{CPU, CUDA, KINDS, assert_error, fixture, in_own_process, leaf, share_gpu};
 
 /// The case's inputs without memory, and its incoming gradient.
@@ -24,7 +25,7 @@ fn on_meta(case: &Case, kind: Kind) -> (Vec<Tensor>, Tensor) {
     (case.inputs.iter().map(|input| leaf(&empty(&input.shape))).collect(), empty(&[]))
 }
 
-/// Visits each config of each row, in each type and layout.
+/// Visits each config of each row, in each type and layout, and of the operator that has no rows.
 fn simulate_all(gpu: Gpu, mut visit: impl FnMut(&[String], Explanation)) {
     for (kind, tf32) in KINDS.map(|kind| (kind, Tf32::OFF)).into_iter().chain([(Kind::Float, Tf32::ON)]) {
         let inspector = Inspector::new().simulate(gpu, tf32);
@@ -40,6 +41,7 @@ fn simulate_all(gpu: Gpu, mut visit: impl FnMut(&[String], Explanation)) {
             }
         }
     }
+    depthwise_layer_norm::simulate_all(gpu, visit);
 }
 
 #[test]

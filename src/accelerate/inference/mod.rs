@@ -4,7 +4,9 @@ mod ending;
 mod patterns;
 mod replays;
 mod routed_conv;
+mod routed_conv_norm;
 mod routed_map;
+mod routed_mean;
 mod routed_norm;
 
 use std::borrow::Borrow;
@@ -24,7 +26,13 @@ use crate::tensor::layout::Layout;
 /// The private operators that a rewritten model calls.
 fn register_routed() -> Result<()> {
     static REGISTERED: OnceLock<Result<()>> = OnceLock::new();
-    let definitions = [&routed_conv::DEFINITION, &routed_map::DEFINITION, &routed_norm::DEFINITION];
+    let definitions = [
+        &routed_conv::DEFINITION,
+        &routed_conv_norm::DEFINITION,
+        &routed_map::DEFINITION,
+        &routed_mean::DEFINITION,
+        &routed_norm::DEFINITION,
+    ];
     REGISTERED.get_or_init(|| definitions.into_iter().try_for_each(|own| own.register().map(drop))).clone()
 }
 
@@ -62,9 +70,9 @@ impl InferenceOptions {
     }
 }
 
-/// A scripted or traced model, made ready for inference: frozen, its batch norms folded, its convolutions, norms and
-/// gates rewritten, and on a GPU replayed as a CUDA graph. Threads may share it. Printing it lists what was
-/// rewritten.
+/// A scripted or traced model, made ready for inference: frozen, its batch norms folded, its convolutions, norms,
+/// means and gates rewritten, and on a GPU replayed as a CUDA graph. Threads may share it. Printing it lists what
+/// was rewritten.
 ///
 /// ```no_run
 /// use tch::{Device, Kind, Tensor};

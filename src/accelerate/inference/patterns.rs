@@ -1,7 +1,8 @@
-//! What is rewritten in a TorchScript model: convolutions and norms with their residuals and activations, and elementwise chains.
+//! What is rewritten in a TorchScript model: convolutions and norms with their residuals and activations, means, and
+//! elementwise chains.
 
 use super::routed_map::{self, CHAINS, Chain};
-use super::{routed_conv, routed_norm};
+use super::{routed_conv, routed_conv_norm, routed_mean, routed_norm};
 use crate::dispatch::ScriptModule;
 use crate::{Activation, Result};
 
@@ -73,20 +74,82 @@ const NORMS: [Producer; 3] = [
     },
 ];
 
+/// A pattern that has one spelling.
+struct Fixed {
+    name: &'static str,
+    /// With their types.
+    inputs: &'static [&'static str],
+    /// The last one gives `%y`.
+    calls: &'static [&'static str],
+    routed: &'static str,
+    arguments: &'static str,
+}
+
+const FIXED: [Fixed; 3] = [
+    Fixed {
+        name: "conv2d + layer_norm",
+        inputs: &[
+            convolution("conv2d").inputs,
+            "%order : int[], %shape : int[], %scale : Tensor?, %offset : Tensor?, %eps : float, %cudnn : bool",
+        ],
+        calls: &[
+            "%sums = aten::conv2d(%x, %weight, %bias, %stride, %padding, %dilation, %groups)",
+            "%moved = aten::permute(%sums, %order)",
+            "%y = aten::layer_norm(%moved, %shape, %scale, %offset, %eps, %cudnn)",
+        ],
+        routed: routed_conv_norm::NAME,
+        arguments: "%x, %weight, %bias, %stride, %padding, %dilation, %groups, %order, %shape, %scale, %offset, %eps",
+    },
+    Fixed {
+        name: "mean",
+        inputs: &["%x : Tensor, %dims : int[], %keepdim : bool, %dtype : NoneType"],
+        calls: &["%y = aten::mean(%x, %dims, %keepdim, %dtype)"],
+        routed: routed_mean::NAME,
+        arguments: "%x, %absent, %dims, %keepdim",
+    },
+    Fixed {
+        name: "adaptive_avg_pool2d",
+        inputs: &["%x : Tensor, %sides : int[]"],
+        calls: &["%y = aten::adaptive_avg_pool2d(%x, %sides)"],
+        routed: routed_mean::NAME,
+        arguments: "%x, %sides, %absent, %absent",
+    },
+];
+
 /// Each form that was found, and how often.
 pub type Found = Vec<(String, usize)>;
 
+fn tally(found: &mut Found, form: &str, count: usize) {
+    match found.iter_mut().find(|(known, _)| known == form) {
+        Some((_, total)) => *total += count,
+        None if count > 0 => found.push((form.into(), count)),
+        None => {}
+    }
+}
+
 pub fn rewrite(module: &mut ScriptModule) -> Result<Found> {
     let mut found = vec![];
+    for fixed in &FIXED {
+        tally(&mut found, fixed.name, rewrite_fixed(module, fixed)?);
+    }
     // A residual costs less in an epilogue than in a chain, so those go first.
     for producer in CONVOLUTIONS.iter().chain(&NORMS) {
         rewrite_producer(module, producer, &mut found)?;
     }
     for chain in &CHAINS {
         let count = rewrite_chain(module, chain, true)? + rewrite_chain(module, chain, false)?;
-        found.extend((count > 0).then(|| (chain.name.into(), count)));
+        tally(&mut found, chain.name, count);
     }
     Ok(found)
+}
+
+fn rewrite_fixed(module: &mut ScriptModule, fixed: &Fixed) -> Result<usize> {
+    let Fixed { inputs, calls, routed, arguments, .. } = *fixed;
+    let graph =
+        |calls: &[&str]| format!("graph({}):\n  {}\n  return (%y)", inputs.join(", "), calls.join("\n  "));
+    let replacement =
+        graph(&["%absent : NoneType = prim::Constant()", &format!("%y : Tensor = {routed}({arguments})")]);
+    module.rewrite(&graph(calls), &replacement, routed)
 }
 
 fn rewrite_chain(module: &mut ScriptModule, chain: &Chain, is_inner_first: bool) -> Result<usize> {
@@ -134,11 +197,7 @@ fn rewrite_producer(module: &mut ScriptModule, producer: &Producer, found: &mut 
         );
         let count = module.rewrite(&format!("{pattern}  return ({last})"), &replacement, routed)?;
         let form = format!("{name}{term}{}", ending.map_or(String::new(), |_| format!(" + {activation}")));
-        match found.iter_mut().find(|(known, _)| *known == form) {
-            Some((_, total)) => *total += count,
-            None if count > 0 => found.push((form, count)),
-            None => {}
-        }
+        tally(found, &form, count);
     }
     Ok(())
 }

@@ -6,17 +6,24 @@ use super::ending;
 use crate::accelerate::routes::card_of;
 use crate::accelerate::routes::conv::fused::{self, Setting};
 use crate::accelerate::{Acceleration, mode};
-use crate::dispatch::{Args, Definition, Handle, Operator, Value};
+use crate::dispatch::{Args, Definition, Handle, Operator};
 use crate::ops::conv_nd::check::ConvNdCall;
+use crate::tensor::layout::is_strided;
 use crate::{Activation, Result};
 
 pub const NAME: &str = "tch_ops::_routed_conv";
 
 pub static DEFINITION: Definition = Definition::of::<RoutedConv>().composite();
 
+/// The arguments of libtorch's convolutions, with which `conv`'s start.
+pub const LIBTORCHS: [&str; 7] = ["x", "weight", "bias", "stride", "padding", "dilation", "groups"];
+
 /// An error means that only libtorch takes these arguments, as it does a residual that broadcasts.
 fn is_ours(args: &Args) -> Result<bool> {
     args.check_one_device(false)?;
+    if !args.named_tensors().all(|(_, tensor)| is_strided(tensor)) {
+        return Ok(false);
+    }
     let conv = ConvNdCall::of(args, false)?;
     let bias = conv.residual(args).and(conv.bias(args))?;
     if mode::get() == Acceleration::Always {
@@ -27,20 +34,11 @@ fn is_ours(args: &Args) -> Result<bool> {
     fused::is_faster(conv, &card, Setting { has_bias: bias.is_some(), endings, trains: false })
 }
 
-/// The first `count` arguments, which `conv` and libtorch's convolutions share.
-fn leading(args: &Args, count: usize) -> Result<Vec<Value>> {
-    let names = ["x", "weight", "bias", "stride", "padding", "dilation", "groups", "residual", "activation"];
-    let copy = |name: &&str| {
-        args.value(name).map(|value| value.tensors().first().map_or_else(|| value.plain_copy(), Value::from))
-    };
-    names[..count].iter().map(copy).collect()
-}
-
 fn by_libtorch(args: &Args) -> Result<Tensor> {
     let rank = args.tensor("weight")?.dim().clamp(3, 5) - 2;
     ending::by_libtorch(
         args,
-        Handle::find(&format!("aten::conv{rank}d"))?.call_for_tensor(&leading(args, 7)?)?,
+        Handle::find(&format!("aten::conv{rank}d"))?.call_for_tensor(&args.copies(&LIBTORCHS)?)?,
     )
 }
 
@@ -56,7 +54,8 @@ impl Operator for RoutedConv {
     fn outputs(args: &Args) -> Result<Vec<Tensor>> {
         Ok(vec![match is_ours(args) {
             Ok(true) => {
-                ending::laid_out(args, Handle::find("tch_ops::conv")?.call_for_tensor(&leading(args, 9)?)?)?
+                let arguments = args.copies(&[&LIBTORCHS[..], &["residual", "activation"]].concat())?;
+                ending::laid_out(args, Handle::find("tch_ops::conv")?.call_for_tensor(&arguments)?)?
             }
             _ => by_libtorch(args)?,
         }])

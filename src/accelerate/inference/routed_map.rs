@@ -3,9 +3,9 @@
 use tch::{TchError, Tensor};
 
 use crate::accelerate::{Acceleration, mode};
-use crate::dispatch::{Args, Definition, Operator, steps};
+use crate::dispatch::{Args, Definition, Operator};
 use crate::tensor::check;
-use crate::tensor::layout::Layout;
+use crate::tensor::layout::{Layout, is_strided};
 use crate::{Error, Result};
 
 pub const NAME: &str = "tch_ops::_routed_map";
@@ -64,8 +64,7 @@ fn follows(operand: &Tensor, shape: &[i64], order: &[usize]) -> bool {
 fn own_layout(operands: &[&Tensor]) -> Result<Option<Layout>> {
     let is_wanted =
         mode::get() == Acceleration::Always || operands[0].device().is_cuda() && !mode::is_forced_off();
-    // Compressed sparse tensors have no strides.
-    if !is_wanted || operands.iter().any(|operand| operand.is_sparse() || steps(operand).is_err()) {
+    if !is_wanted || !operands.iter().all(|operand| is_strided(operand)) {
         return Ok(None);
     }
     let size = |operand: &&&Tensor| (operand.numel(), operand.dim());

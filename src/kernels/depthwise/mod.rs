@@ -4,6 +4,7 @@ mod config;
 mod cost;
 mod gather;
 mod general;
+pub mod layer_norm;
 mod line;
 mod polyphase;
 mod problem;

@@ -197,7 +197,11 @@ impl<'a> ConvNdCall<'a> {
     }
 
     pub fn bias<'b>(&self, args: &'b Args) -> Result<Option<&'b Tensor>> {
-        self.checked(args, "bias", &self.output_shape[1..2])
+        self.per_filter(args, "bias")
+    }
+
+    pub fn per_filter<'b>(&self, args: &'b Args, name: &str) -> Result<Option<&'b Tensor>> {
+        self.checked(args, name, &self.output_shape[1..2])
     }
 
     /// As it came, so with a batch axis only if `x` had one.

@@ -1,5 +1,6 @@
 //! Layer norm and group norm.
 
+pub mod after_depthwise;
 pub mod cpu;
 mod operators;
 

@@ -5,6 +5,7 @@ mod columns;
 mod conv2d;
 mod conv_nd;
 mod depthwise;
+pub mod depthwise_layer_norm;
 mod irnn;
 mod map;
 mod matmul;
