@@ -204,7 +204,7 @@ impl Args {
         arguments.flat_map(|(name, value)| value.tensors().iter().map(move |tensor| (name.as_str(), tensor)))
     }
 
-    /// These arguments, for a call of another operator. None is a list of tensors.
+    /// These arguments, for a call of another operator. None of them may be a list of tensors.
     pub(crate) fn copies(&self, names: &[&str]) -> Result<Vec<Value>> {
         let copy = |value: &Value| value.tensors().first().map_or_else(|| value.plain_copy(), Value::from);
         names.iter().map(|name| self.value(name).map(copy)).collect()

@@ -179,6 +179,7 @@ def test_elementwise_chains_keep_their_meaning(layout, mode, infer):
         ("mobilenet_v3_small", "hardsigmoid gate", 9),
         ("densenet121", "batch_norm + relu", 62),
         ("convnext_tiny", "conv2d + layer_norm", 19),
+        ("convnext_tiny", "layer_norm", 4),
     ],
 )
 def test_gates_and_norms_keep_a_networks_logits(name, form, count, mode, infer):
